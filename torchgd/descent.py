@@ -1,0 +1,113 @@
+"""Descend a function of one tensor, and keep every point on the way."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from torchgd.optimizers.newton import Newton
+
+__all__ = ["Path", "minimize"]
+
+Objective = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    """The points that a descent visited.
+
+    Attributes:
+        points: the start, then the point after each step, stacked along the first dimension.
+        values: the function at each point.
+        name: the optimizer's class name, which plots use as the label.
+        diverged: whether the descent ended early, on a point or value that is not finite.
+            That point is left out.
+    """
+
+    points: Tensor
+    values: Tensor
+    name: str = "path"
+    diverged: bool = False
+
+
+def minimize(
+    fn: Objective,
+    start: Tensor | Sequence[float] | float,
+    make_optimizer: Callable[[list[Tensor]], Optimizer],
+    *,
+    steps: int,
+    make_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+) -> Path:
+    """Take ``steps`` steps down ``fn`` from ``start``.
+
+    Args:
+        fn: maps a tensor shaped like ``start`` to one number.
+        start: is copied. A floating-point tensor keeps its dtype and device; anything else
+            becomes float64.
+        make_optimizer: builds any optimizer from a list of parameters. For ``NAG`` the path
+            holds θ, not the look-ahead point.
+        steps: how many steps to take, unless the descent overflows first.
+        make_scheduler: builds a scheduler from the optimizer. It advances after every step.
+
+    Example:
+        >>> path = minimize(beale, (1.0, 1.5), lambda p: torchgd.Adam(p, lr=0.1), steps=500)
+        >>> path.points.shape
+        torch.Size([501, 2])
+    """
+    if not isinstance(steps, int) or steps < 0:
+        raise ValueError(f"steps must be an integer of at least 0, got {steps!r}")
+    if isinstance(make_optimizer, Optimizer):
+        raise TypeError("make_optimizer must build the optimizer: pass `lambda p: SGD(p, lr=...)`")
+    point = _as_parameter(start)
+    optimizer = make_optimizer([point])
+    if not any(p is point for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError("make_optimizer must build the optimizer on the parameters it is given")
+    scheduler = make_scheduler(optimizer) if make_scheduler else None
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        value = fn(point)
+        if not isinstance(optimizer, Newton):  # Newton differentiates the value itself.
+            value.backward(inputs=[point])  # Other tensors that fn uses keep their .grad.
+        return value
+
+    visits = [_visit(fn, point, optimizer)]
+    if not _is_finite(visits[0]):
+        raise ValueError(f"fn or start is not finite: fn({start}) is {visits[0][1].item()}")
+    for _ in range(steps):
+        optimizer.step(closure)  # type: ignore[arg-type]
+        visit = _visit(fn, point, optimizer)
+        if not _is_finite(visit):
+            break
+        visits.append(visit)
+        if isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step(visit[1].item())
+        elif scheduler is not None:
+            scheduler.step()
+
+    points, values = map(torch.stack, zip(*visits, strict=True))
+    return Path(points, values, type(optimizer).__name__, diverged=len(visits) <= steps)
+
+
+def _as_parameter(start: Tensor | Sequence[float] | float) -> Tensor:
+    if not (isinstance(start, Tensor) and (start.is_floating_point() or start.is_complex())):
+        start = torch.as_tensor(start, dtype=torch.float64)
+    return start.detach().clone().requires_grad_()
+
+
+def _visit(fn: Objective, point: Tensor, optimizer: Optimizer) -> tuple[Tensor, Tensor]:
+    """Return a copy of θ, and the function there."""
+    with getattr(optimizer, "base_point", nullcontext)():
+        theta = point.detach().clone()
+    value = fn(theta)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise ValueError(f"fn must return a tensor that holds one number, got {value!r}")
+    return theta, value.detach().reshape(())
+
+
+def _is_finite(visit: tuple[Tensor, Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in visit)

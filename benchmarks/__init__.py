@@ -1,0 +1,17 @@
+"""Benchmarks of torchgd beside its rivals. Run them from the checkout, each with `--help`:
+
+python -m benchmarks            step() of every rule on five sets of shapes
+python -m benchmarks.precision  clipping and 16-bit modes: speed and memory
+python -m benchmarks.quality    16-bit modes: final loss over three seeds
+python -m benchmarks.training   whole training on MNIST
+python -m benchmarks.latency    fixed costs: tiny steps, the first step, many tensors and groups
+python -m benchmarks.paths      other dtypes, layouts and calls
+"""
+
+import sys
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[1]
+
+# The examples are scripts, not a package, and their MNIST loader serves here too.
+sys.path.append(str(CHECKOUT / "examples"))

@@ -1,0 +1,3 @@
+from benchmarks.step import main
+
+main()

@@ -1,0 +1,45 @@
+"""The parameter shapes of the models that the benchmarks step."""
+
+import inspect
+from collections.abc import Callable
+
+Shapes = list[tuple[int, ...]]
+
+
+def _linear(inputs: int, outputs: int) -> Shapes:
+    return [(outputs, inputs), (outputs,)]
+
+
+def _gpt2_small() -> Shapes:
+    width = 768
+    norm: Shapes = [(width,), (width,)]
+    attention = _linear(width, 3 * width) + _linear(width, width)
+    feed_forward = _linear(width, 4 * width) + _linear(4 * width, width)
+    return [(50257, width), (1024, width), *12 * (norm + attention + norm + feed_forward), *norm]
+
+
+_BUILT_IN: dict[str, Callable[[], Shapes]] = {
+    "mnist_mlp": lambda: _linear(784, 128) + _linear(128, 10),
+    "small_tensors": lambda: 250 * _linear(32, 36),
+    "gpt2_small": _gpt2_small,
+}
+SMALL_MODELS = ["mnist_mlp", "small_tensors", "mobilenet_v3_small"]
+LARGE_MODELS = ["resnet50", "gpt2_small"]
+
+
+def model_shapes(name: str) -> Shapes:
+    """The shapes of a built-in model or of any torchvision model."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]()
+
+    from torchvision import models
+
+    if name not in models.list_models():
+        raise ValueError(
+            f"unknown model {name!r}: give {', '.join(_BUILT_IN)} or a torchvision model's name"
+        )
+    builder = models.get_model_builder(name)
+    # Detection and segmentation models download a pretrained backbone unless told otherwise.
+    has_backbone = "weights_backbone" in inspect.signature(builder).parameters
+    model = builder(**({"weights_backbone": None} if has_backbone else {}))
+    return [tuple(parameter.shape) for parameter in model.parameters()]

@@ -1,0 +1,46 @@
+"""The gradient-descent family as fused, drop-in torch.optim optimizers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam, swa_utils
+
+from torchgd import ops
+from torchgd.engine.graph import Value
+from torchgd.engine.tracing import Group, RuleError, State
+from torchgd.explanation import explain
+from torchgd.optimizer import FusedOptimizer
+from torchgd.optimizers.adadelta import Adadelta
+from torchgd.optimizers.adagrad import Adagrad
+from torchgd.optimizers.adam import Adam, AdamW
+from torchgd.optimizers.adamax import Adamax
+from torchgd.optimizers.asgd import ASGD
+from torchgd.optimizers.lion import Lion
+from torchgd.optimizers.momentum import Momentum
+from torchgd.optimizers.nadam import NAdam
+from torchgd.optimizers.nag import NAG
+from torchgd.optimizers.normalized import NormalizedGD
+from torchgd.optimizers.radam import RAdam
+from torchgd.optimizers.rmsprop import RMSprop
+from torchgd.optimizers.rprop import Rprop
+from torchgd.optimizers.sgd import SGD
+from torchgd.options import Options
+
+if TYPE_CHECKING:
+    from torchgd import plot as plot
+
+__all__ = [
+    "ASGD", "LBFGS", "NAG", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax",
+    "FusedOptimizer", "Group", "Lion", "Momentum", "Muon", "NAdam", "NormalizedGD", "Optimizer",
+    "Options", "RAdam", "RMSprop", "Rprop", "RuleError", "SparseAdam", "State", "Value", "explain",
+    "ops", "swa_utils",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":  # it imports matplotlib
+        return import_module("torchgd.plot")
+    if name in torch.optim.__all__:  # whatever later releases of torch add
+        return getattr(torch.optim, name)
+    raise AttributeError(f"module 'torchgd' has no attribute {name!r}")

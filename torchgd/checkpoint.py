@@ -1,0 +1,151 @@
+"""Reading and writing checkpoints, which have torch.optim's layout."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from torchgd.engine import sharding, storage
+from torchgd.engine.backends.eager import Evaluation
+from torchgd.engine.code import linearize
+from torchgd.engine.graph import Level, Value
+from torchgd.engine.program import LOW_BITS
+from torchgd.engine.slot import Context, Groups, check_entry, find_program, parameters
+from torchgd.engine.tracing import Entry, is_number
+from torchgd.options import Extras, check_options
+
+StateDict = dict[str, Any]
+
+OWN_OPTIONS = {*Extras.__optional_keys__, "eps_inside_sqrt"}
+# How this process runs the step is not the checkpoint's business.
+LOCAL_OPTIONS = ("params", "fused", "foreach", "capturable")
+
+
+def with_plain_values(state_dict: StateDict) -> StateDict:
+    for group in state_dict.get("param_groups", ()):
+        group.pop("norm_group", None)  # ZeRO copies its constructor's arguments into the groups
+        if isinstance(group.get("state_dtype"), torch.dtype):
+            group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+    return state_dict
+
+
+def for_torch(state_dict: StateDict, counts_steps: bool) -> StateDict:
+    own_state = {LOW_BITS} if counts_steps else {LOW_BITS, "step"}
+    states = {key: _without(state, own_state) for key, state in state_dict["state"].items()}
+    return state_dict | {
+        "state": {key: state for key, state in states.items() if state},
+        "param_groups": [_without(group, OWN_OPTIONS) for group in state_dict["param_groups"]],
+    }
+
+
+def master_weight(param: Tensor, state: Mapping[str, Any]) -> Tensor:
+    master = param.detach().to(storage.arithmetic_dtype(param.dtype), copy=True)
+    if LOW_BITS in state and param.itemsize == 2:
+        weight, low_bits = (
+            Value("load", dtype, detail=column, level=Level.ELEMENT, real=torch.float32)
+            for column, dtype in enumerate((storage.carrier(param.dtype), torch.int16))
+        )
+        code = linearize([Value("store", torch.float32, storage.join_master(weight, low_bits))])
+        row = dict(enumerate(map(sharding.local, (param, state[LOW_BITS]))))
+        with torch.no_grad():
+            [(_, [joined])] = Evaluation(code).results([row])
+            sharding.local(master).copy_(joined)
+    return master
+
+
+def restore(state_dict: StateDict, groups: Groups, context: Context) -> StateDict:
+    """The `state` and `param_groups` that a checkpoint stands for, checked and copied."""
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise ValueError(
+            "an optimizer's checkpoint has the keys 'state' and 'param_groups', "
+            f"but this one has {list(state_dict)[:5]}"
+        )
+    saved_groups, saved_states = state_dict["param_groups"], dict(state_dict["state"])
+    if len(saved_groups) != len(groups):
+        raise ValueError(
+            "loaded state dict has a different number of parameter groups "
+            f"({len(saved_groups)}, not {len(groups)})"
+        )
+    groups = [
+        _merge(ours, saved, context) for ours, saved in zip(groups, saved_groups, strict=True)
+    ]
+    keys = [key for group in saved_groups for key in group["params"]]
+    states = defaultdict[Any, Any](dict)
+    for key, (name, group, param) in zip(keys, parameters(groups), strict=True):
+        if saved := saved_states.pop(key, None):
+            states[param] = _restore_state(name, param, group, saved, context)
+    states.update(deepcopy(saved_states))  # what belongs to no parameter
+    return {"state": states, "param_groups": groups}
+
+
+def _merge(ours: dict[str, Any], saved: dict[str, Any], context: Context) -> dict[str, Any]:
+    if len(saved["params"]) != len(ours["params"]):
+        raise ValueError(
+            "loaded state dict contains a parameter group that doesn't match the size of "
+            f"optimizer's group ({len(saved['params'])} parameters, not {len(ours['params'])})"
+        )
+    rule = context.programs.rule
+    numeric = {k for k, v in rule.defaults.items() if is_number(v) or isinstance(v, (tuple, list))}
+    lacks = numeric - saved.keys() - OWN_OPTIONS
+    foreign = saved.keys() - ours.keys() - OWN_OPTIONS - {"initial_lr", "param_names"}
+    if lacks and foreign - set(LOCAL_OPTIONS):
+        raise ValueError(
+            f"this is not a checkpoint of {rule.name}: it lacks {sorted(lacks)} "
+            f"and has {sorted(foreign)}"
+        )
+    merged = ours | deepcopy(_without(saved, set(LOCAL_OPTIONS)))
+    if "state_dtype" in merged:
+        merged["state_dtype"] = storage.parse_state_dtype(merged["state_dtype"])
+    check_options(merged)
+    find_program(context, merged, torch.float32, {})  # refuses options that are not numbers
+    return merged
+
+
+def _restore_state(
+    name: str, param: Tensor, group: dict[str, Any], saved: Mapping[str, Any], context: Context
+) -> dict[str, Any]:
+    entries: dict[str, Entry] = {}
+    if param.dtype.to_real() in storage.FORMATS:
+        entries = {e.name: e for e in find_program(context, group, param.dtype, saved).entries}
+    if missing := {key for key in entries if saved.get(key) is None}:
+        _check_missing(name, missing, saved, context)
+    state = {}
+    for key, value in saved.items():
+        if key in entries and value is not None:
+            check_entry(name, param, entries[key], value)
+            state[key] = _copy(value, param, entries[key])
+        else:
+            state[key] = tree_map_only(Tensor, lambda t: t.to(param.device, copy=True), value)
+    return state
+
+
+def _check_missing(
+    name: str, missing: set[str], saved: Mapping[str, Any], context: Context
+) -> None:
+    """State may be missing if it is new with 16-bit weights, or with an option set later on."""
+    rule = context.programs.rule
+    basic = _without(rule.defaults, {"state_dtype"})
+    required = {e.name for e in find_program(context, basic, torch.float32, {}).entries}
+    if lacks := missing & required - saved.keys():
+        raise ValueError(
+            f"the checkpoint's state of {name} lacks {sorted(lacks)}, which {rule.name} needs; "
+            f"it has {sorted(saved)}"
+        )
+
+
+def _copy(value: Any, param: Tensor, entry: Entry) -> Tensor:
+    if not entry.per_element:
+        device = param.device if param.is_cuda else "cpu"
+        return torch.as_tensor(value, dtype=entry.dtype).reshape(()).to(device, copy=True)
+    dtype = entry.dtype.to_complex() if param.is_complex() else entry.dtype
+    if value.layout != param.layout:
+        return value.to(param.device, dtype, copy=True)
+    return torch.empty_like(param, dtype=dtype).copy_(value)
+
+
+def _without(mapping: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}

@@ -1,0 +1,1 @@
+"""Turns a rule into one pass over all tensors. See docs/architecture.md."""

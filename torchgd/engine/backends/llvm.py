@@ -1,0 +1,165 @@
+"""Code as LLVM instructions, for Numba to inline, vectorise and compile.
+
+Numba's own arithmetic would widen float32 and int32 at every literal, and it has no float16.
+"""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from torchgd.engine.code import Code, Instruction
+
+WORD, DOUBLE = ir.IntType(64), ir.DoubleType()
+TYPES = {
+    torch.float64: DOUBLE,
+    torch.float32: ir.FloatType(),
+    torch.float16: ir.HalfType(),
+    torch.int32: ir.IntType(32),
+    torch.int16: ir.IntType(16),
+    torch.bool: ir.IntType(1),
+}
+FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr", "where": "select"}
+FUNCTIONS = {"sqrt": "sqrt", "abs": "fabs", "pow": "pow", "exp": "exp", "log": "log"}
+PREDICATES = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+
+@intrinsic
+def words(_: Any, address: Any) -> Any:
+    """The int64 array at an address."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.inttoptr(args[0], WORD.as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), emit
+
+
+@intrinsic
+def take_next(_: Any, counters: Any, position: Any) -> Any:
+    """Atomically add one to a counter and return what it held."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), WORD(1), "monotonic")
+
+    return types.int64(counters, types.int64), emit
+
+
+def lower(code: Code) -> Any:
+    """Return `run(row, numbers, signals, scratch, start, stop)`: four addresses and a range."""
+
+    @intrinsic
+    def run(
+        _: Any, row: Any, numbers: Any, signals: Any, scratch: Any, start: Any, stop: Any
+    ) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+            Emitter(builder, *args[:4]).loop(code, *args[4:])
+
+        return types.void(*[types.int64] * 6), emit
+
+    return run
+
+
+class Emitter:
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        row: ir.Value,
+        numbers: ir.Value,
+        signals: ir.Value,
+        scratch: ir.Value,
+    ) -> None:
+        self.builder, self.row, self.scratch = builder, row, scratch
+        self.arrays = {"number": numbers, "signal": signals, "coefficient": scratch}
+
+    def loop(self, code: Code, start: ir.Value, stop: ir.Value) -> None:
+        builder, values = self.builder, dict[int, ir.Value]()
+
+        def emit(per_element: bool, index: ir.Value) -> None:
+            for position, instruction in enumerate(code):
+                if instruction.per_element == per_element:
+                    args = [values[arg] for arg in instruction.args]
+                    values[position] = self.instruction(instruction, args, index)
+
+        # Read before the loop: LLVM cannot know that its stores leave the table alone.
+        self.addresses = {
+            i.detail: builder.load(self.pointer(self.row, WORD, WORD(i.detail)))
+            for i in code
+            if i.op in ("load", "store")
+        }
+        self.sums = {
+            i.detail: cgutils.alloca_once(builder, DOUBLE, zfill=True)
+            for i in code
+            if i.op == "sum"
+        }
+        emit(per_element=False, index=WORD(0))
+        with cgutils.for_range_slice(builder, start, stop, WORD(1)) as (index, _):
+            emit(per_element=True, index=index)
+        for position, total in self.sums.items():
+            builder.store(builder.load(total), self.pointer(self.scratch, DOUBLE, WORD(position)))
+
+    def pointer(self, address: ir.Value, element: ir.Type, index: ir.Value) -> ir.Value:
+        array = self.builder.inttoptr(address, element.as_pointer())
+        return self.builder.gep(array, [index], inbounds=True)
+
+    def instruction(self, instruction: Instruction, args: list[ir.Value], index: ir.Value) -> Any:
+        builder, result = self.builder, TYPES[instruction.dtype]
+        op, detail = instruction.op, instruction.detail
+        match op:
+            case "constant":
+                return result(detail)
+            case "number" | "signal" | "coefficient":
+                return builder.load(self.pointer(self.arrays[op], DOUBLE, WORD(detail)))
+            case "field":
+                cell = self.pointer(self.row, WORD, WORD(detail))
+                return builder.trunc(builder.load(cell), result)
+            case "index":
+                return builder.trunc(index, result)
+            case "load":
+                return builder.load(self.pointer(self.addresses[detail], result, index))
+            case "store":
+                return builder.store(args[0], self.pointer(self.addresses[detail], result, index))
+            case "keep":
+                return builder.store(args[0], self.pointer(self.scratch, DOUBLE, WORD(detail)))
+            case "sum":
+                total = self.sums[detail]
+                added = builder.fadd(builder.load(total), args[0], flags=["reassoc", "contract"])
+                return builder.store(added, total)
+            case "bitcast":
+                return builder.bitcast(args[0], result)
+            case "cast":
+                return self.cast(args[0], result)
+        return self.arithmetic(op, args)
+
+    def arithmetic(self, op: str, args: list[ir.Value]) -> ir.Value:
+        builder, operand = self.builder, args[-1].type
+        is_integer = isinstance(operand, ir.IntType)
+        if op in PREDICATES:
+            is_true_for_nan = op == "ne"
+            floating = builder.fcmp_unordered if is_true_for_nan else builder.fcmp_ordered
+            return (builder.icmp_signed if is_integer else floating)(PREDICATES[op], *args)
+        if op in FUNCTIONS:
+            signature = ir.FunctionType(operand, [operand] * len(args))
+            name = f"llvm.{FUNCTIONS[op]}"
+            return builder.call(builder.module.declare_intrinsic(name, [operand], signature), args)
+        if op in FLOAT_OPS and not is_integer:
+            # Any other fast-math flag would stop NaN and inf from propagating.
+            return getattr(builder, FLOAT_OPS[op])(*args, flags=["contract"])
+        return getattr(builder, INTEGER_OPS.get(op, op))(*args)
+
+    def cast(self, value: ir.Value, target: ir.Type) -> ir.Value:
+        builder, source = self.builder, value.type
+        if target == TYPES[torch.bool]:
+            return builder.fcmp_unordered("!=", value, source(0))
+        if isinstance(source, ir.IntType) and isinstance(target, ir.IntType):
+            return (builder.sext if source.width < target.width else builder.trunc)(value, target)
+        if isinstance(source, ir.IntType):
+            return (builder.uitofp if source.width == 1 else builder.sitofp)(value, target)
+        if isinstance(target, ir.IntType):
+            return builder.fptosi(value, target)
+        by_width = [ir.HalfType(), ir.FloatType(), DOUBLE]
+        widens = by_width.index(source) < by_width.index(target)
+        return (builder.fpext if widens else builder.fptrunc)(value, target)

@@ -1,0 +1,82 @@
+"""Launches the CPU kernel on a table."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgd.engine import signals
+from torchgd.engine.backends import numba_kernel as job
+from torchgd.engine.backends.numba_kernel import compile_kernel
+from torchgd.engine.backends.threads import run_on_threads
+from torchgd.engine.code import Code, count
+from torchgd.engine.program import Program
+from torchgd.engine.table import NUMEL, Table
+
+ELEMENTS_PER_THREAD = 1 << 14  # below this, waking a thread costs more than it saves
+
+
+class Launcher:
+    chunk = job.CHUNK
+
+    def __init__(self, program: Program, table: Table, device: torch.device) -> None:
+        self._program, self._table = program, table
+        prepare, update = program.kernel_code
+        coefficients = np.zeros((len(table.rows), count(prepare, "keep")))
+        self._update = Pass(prepare, update, table, coefficients, per_chunk=False)
+
+    def read_tensor_options(self, options: dict[int, Tensor]) -> None:
+        for position, option in options.items():
+            self._table.numbers[position] = option.item()
+
+    def update(self, step_signals: Tensor | None) -> None:
+        self._update.run(0 if step_signals is None else step_signals.data_ptr())
+
+    def sum_squares(self) -> Tensor:
+        self._squares.scratch.fill(0)
+        self._squares.run(0)
+        with np.errstate(over="ignore"):
+            return torch.from_numpy(self._squares.scratch.sum(0))
+
+    @cached_property
+    def _squares(self) -> "Pass":
+        sums = np.zeros((len(self._table.owners), signals.SUMS))
+        code = signals.squares(self._program.formats.grad)
+        return Pass((), code, self._table, sums, per_chunk=True)
+
+
+class Pass:
+    """A compiled kernel and the job that points it at a table."""
+
+    def __init__(
+        self,
+        per_tensor: Code,
+        per_element: Code,
+        table: Table,
+        scratch: np.ndarray,
+        per_chunk: bool,
+    ) -> None:
+        self.scratch = scratch
+        self._kernel = compile_kernel(per_tensor, per_element).ctypes
+        useful_threads = int(table.rows[:, NUMEL].sum()) // ELEMENTS_PER_THREAD
+        self._most_threads = min(max(useful_threads, 1), 1024)
+        words = np.zeros(job.CURSORS + self._most_threads * job.CURSOR_GAP, np.int64)
+        words[job.ROWS] = table.rows.ctypes.data
+        words[job.ROW_COUNT] = len(table.rows)
+        words[job.ROW_BYTES] = table.rows.shape[1] * 8
+        words[job.OWNERS] = table.owners.ctypes.data
+        words[job.CHUNKS] = len(table.owners)
+        words[job.NUMBERS] = table.numbers.ctypes.data
+        words[job.SCRATCH] = scratch.ctypes.data
+        words[job.SCRATCH_BYTES] = scratch.shape[1] * 8
+        words[job.SCRATCH_PER_CHUNK] = per_chunk
+        self._job, self._address = words.data, words.ctypes.data
+
+    def run(self, signals_address: int) -> None:
+        threads = 1 if self._most_threads == 1 else min(self._most_threads, torch.get_num_threads())
+        words = self._job
+        words[job.TICKET], words[job.THREADS], words[job.SIGNALS] = -1, threads, signals_address
+        self._kernel(self._address)
+        if threads > 1:
+            run_on_threads(self._kernel, self._address, threads)

@@ -1,0 +1,123 @@
+"""Launches the GPU kernels on a table: two launches a step, and no wait for the device."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from torchgd.engine import signals
+from torchgd.engine.backends import triton_kernel
+from torchgd.engine.backends.triton_source import lower
+from torchgd.engine.code import Code, count
+from torchgd.engine.program import Program
+from torchgd.engine.table import Table
+
+# Fixed: autotuning would rerun the kernel on live weights.
+WARPS = 4
+ROWS_PER_BLOCK = 32 * WARPS  # exactly one thread a row
+CHUNK = 8 * 32 * WARPS  # one 128-bit access a thread for the narrowest dtype
+
+# A graph replays the copy from these host buffers for as long as it lives, which nobody tells us.
+_captured: list[Any] = []
+
+
+def prepare_constants(program: Program) -> dict[str, Any]:
+    code = program.kernel_code[0]
+    return {
+        "CODE": lower(code, "tensors"),
+        "WIDTH": program.width,
+        "SCRATCH_WIDTH": count(code, "keep"),
+        "BLOCK": ROWS_PER_BLOCK,
+    }
+
+
+def sweep_constants(program: Program, code: Code) -> dict[str, Any]:
+    sums = count(code, "sum") > 0
+    columns = {i.detail for i in code if i.op in ("load", "store")}
+    return {
+        "WHOLE": lower(code, "whole"),
+        "MASKED": lower(code, "masked"),
+        "COLUMNS": sum(1 << column for column in columns),
+        "WIDTH": program.width,
+        "SCRATCH_WIDTH": signals.SUMS if sums else count(program.kernel_code[0], "keep"),
+        "SCRATCH_PER_CHUNK": sums,
+        "BLOCK": CHUNK,
+    }
+
+
+class Launcher:
+    """Also serves CPU tensors, under Triton's interpreter."""
+
+    chunk = CHUNK
+
+    def __init__(self, program: Program, table: Table, device: torch.device) -> None:
+        self._program, self._table, self._device = program, table, device
+        self._prepare = prepare_constants(program)
+        self._update = sweep_constants(program, program.kernel_code[1])
+        self._on_gpu = device.type == "cuda"
+        self._guard = device.index if self._on_gpu else -1
+        self._stream: int | None = None
+        self._options: dict[int, Tensor] = {}
+
+    def read_tensor_options(self, options: dict[int, Tensor]) -> None:
+        self._options = {}
+        for position, option in options.items():
+            if option.device.type == self._device.type:
+                self._options[position] = option
+            else:
+                self._table.numbers[position] = option.item()
+
+    def update(self, step_signals: Tensor | None) -> None:
+        row_count, chunks = len(self._table.rows), len(self._table.owners)
+        with torch.cuda.device(self._guard):
+            rows, owners, scratch = self._tables()
+            if self._options:
+                numbers = rows[self._table.rows.size :].view(torch.float64)
+                sources = [option.detach().reshape(()) for option in self._options.values()]
+                torch._foreach_copy_([numbers[position] for position in self._options], sources)
+            step_signals = scratch if step_signals is None else step_signals
+            triton_kernel.prepare[(triton.cdiv(row_count, ROWS_PER_BLOCK),)](
+                rows, step_signals, scratch, row_count, **self._prepare, num_warps=WARPS
+            )
+            triton_kernel.sweep[(chunks,)](rows, owners, scratch, **self._update, num_warps=WARPS)
+
+    def sum_squares(self) -> Tensor:
+        chunks = len(self._table.owners)
+        with torch.cuda.device(self._guard):
+            rows, owners, _ = self._tables()
+            sums = rows.new_zeros((chunks, signals.SUMS), dtype=torch.float64)
+            triton_kernel.sweep[(chunks,)](rows, owners, sums, **self._squares, num_warps=WARPS)
+            return sums.sum(0)
+
+    @cached_property
+    def _squares(self) -> dict[str, Any]:
+        return sweep_constants(self._program, signals.squares(self._program.formats.grad))
+
+    def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows, the chunks' owners and room for coefficients, ready on the current stream."""
+        table = self._table
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            # A graph gets tables of its own, which later steps cannot change.
+            self._stream = None
+            return self._upload(table.buffer, _captured), *self._fixed_tables(_captured)
+        stream = torch.cuda.current_stream().cuda_stream if self._on_gpu else 0
+        if stream != self._stream:
+            self._stream, self._fixed, table.changed = stream, self._fixed_tables([]), True
+        if table.changed:
+            self._rows, table.changed = self._upload(table.buffer, []), False
+        return self._rows, *self._fixed
+
+    def _fixed_tables(self, keep: list[Any]) -> tuple[Tensor, Tensor]:
+        shape = (len(self._table.rows), self._prepare["SCRATCH_WIDTH"])
+        scratch = torch.empty(shape, dtype=torch.float64, device=self._device)
+        return self._upload(self._table.owners, keep), scratch
+
+    def _upload(self, array: np.ndarray, keep: list[Any]) -> Tensor:
+        # A fresh pinned buffer each time: torch reuses it only once its copy has finished.
+        host = torch.empty(len(array), dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
+        host.numpy()[:] = array
+        keep.append(host)
+        return host.to(self._device, non_blocking=True)

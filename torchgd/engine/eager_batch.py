@@ -1,0 +1,153 @@
+"""A batch that torch's own operations update."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgd.engine import memory, signals
+from torchgd.engine.backends import sparse
+from torchgd.engine.backends.eager import Evaluation, Row, view_as
+from torchgd.engine.batch import Batch, States, Work
+from torchgd.engine.code import Instruction
+from torchgd.engine.slot import Slot
+from torchgd.engine.table import GRAD, IS_NEW, PARAM
+
+# Elements at a time. This bounds the temporaries, and on the CPU keeps them in the cache.
+CPU_PORTION, DEVICE_PORTION = 1 << 17, 1 << 24
+
+
+class EagerBatch(Batch):
+    def __init__(self, slots: list[Slot], states: States) -> None:
+        super().__init__(slots, states)
+        entries = list(enumerate(self.program.entries, PARAM + 1))
+        self._buffers = [PARAM, *(column for column, entry in entries if entry.per_element)]
+        self._scalars = [column for column, entry in entries if not entry.per_element]
+        self._sparse_columns = [column for column, entry in entries if entry.follows_gradient]
+        self._differentiable = bool(slots[0].group.get("differentiable"))
+
+    def set_options(self, numbers: list[Any], tensors: dict[int, Tensor]) -> None:
+        self._numbers = numbers
+
+    def conform(self, slot: Slot, grad: Tensor) -> Tensor:
+        return grad.resolve_conj()
+
+    @torch.no_grad()
+    def sum_squares(self, work: Work) -> Tensor:
+        device = signals.home(self.device)
+        grads = (
+            g if g.layout == torch.strided else sparse.values(g)
+            for g in work.grads
+            if g is not None
+        )
+        rows = [{GRAD: _real(grad).to(device)} for grad in grads]
+        evaluation = Evaluation(signals.squares(self.program.formats.grad))
+        sums = torch.zeros(signals.SUMS, dtype=torch.float64, device=device)
+        for portion, _ in self._portions(rows):
+            for effect, values in evaluation.results(portion):
+                sums[effect.detail] += torch.stack([value.sum() for value in values]).sum()
+        return sums
+
+    def update(self, work: Work, step_signals: Tensor | None) -> None:
+        with torch.set_grad_enabled(self._differentiable):
+            for slot, rows in self._cohorts(work):
+                inputs = partial(self._input, slot, rows[0], step_signals)
+                self._update_cohort(Evaluation(self.program.whole, inputs), slot, rows)
+
+    def _cohorts(self, work: Work) -> Iterator[tuple[Slot, list[Row]]]:
+        """The parameters with a gradient, grouped by all that is computed once a tensor."""
+        count, cohorts = len(self.slots), defaultdict[Any, list[Any]](list)
+        for i, (slot, grad) in enumerate(zip(self.slots, work.grads, strict=True)):
+            if grad is None:
+                continue
+            row = {GRAD: grad, **dict(enumerate(work.tensors[i::count], PARAM))}
+            scalars = [row[column] for column in self._scalars]
+            alone = self._differentiable or self.program.rounds_randomly or slot.sparse
+            if alone or not all(scalar.is_cpu for scalar in scalars):
+                key: Any = i
+            else:
+                key = (id(slot.group), slot.is_new, *map(Tensor.item, scalars))
+            cohorts[key].append((slot, row))
+        for members in cohorts.values():
+            yield members[0][0], [row for _, row in members]
+
+    def _input(self, slot: Slot, row: Row, step_signals: Any, instruction: Instruction) -> Tensor:
+        op, dtype, _, detail, _ = instruction
+        if op == "load":
+            return row[detail].reshape(()).clone()
+        if op == "signal":
+            return step_signals[detail]
+        if op == "field":
+            number = slot.is_new if detail == IS_NEW else slot.index
+        else:
+            number = self._numbers[self.group_offsets[id(slot.group)] + detail]
+        if isinstance(number, Tensor):
+            return number.reshape(()).to(signals.home(number.device), dtype, copy=True)
+        return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+    def _update_cohort(self, evaluation: Evaluation, slot: Slot, rows: list[Row]) -> None:
+        effects = [i for i in self.program.whole if i.op in ("keep", "store") and not i.per_element]
+        skip = evaluation.scalar(effects[0].args[0])
+        if (skip.is_cpu or slot.sparse) and skip.item():
+            return
+        scalars = [(store.detail, evaluation.scalar(store.args[0])) for store in effects[1:]]
+        tensors = [{column: row[column] for column in (GRAD, *self._buffers)} for row in rows]
+        write = partial(self._write, evaluation, None if skip.is_cpu else skip)
+        if slot.sparse:
+            sparse.update(tensors[0], self._sparse_columns, write)
+        else:
+            write(tensors)
+        for column, value in scalars:
+            _copy([row[column] for row in rows], [value] * len(rows))
+
+    def _write(self, evaluation: Evaluation, skip: Tensor | None, rows: list[Row]) -> None:
+        if self.program.formats.is_complex:
+            rows = [{column: _real(tensor) for column, tensor in row.items()} for row in rows]
+        for portion, start in self._portions(rows):
+            for store, values in evaluation.results(portion, start):
+                targets = [view_as(row[store.detail], store.dtype) for row in portion]
+                if skip is not None:
+                    values = list(map(partial(torch.where, skip), targets, values))
+                _copy(targets, values)
+
+    def _portions(self, rows: list[Any]) -> Iterator[tuple[list[Row], int]]:
+        """Runs of small tensors and slices of large ones, with the index of the first element."""
+        limit = CPU_PORTION if self.device.type == "cpu" else DEVICE_PORTION
+        run, size = list[Row](), 0
+        for row in rows:
+            grad = row[GRAD]
+            if self._differentiable or self._watched is not None or not memory.is_plain(grad):
+                yield [row], 0
+            elif grad.numel() > limit:
+                yield from _slices(row, limit, 0)
+            else:
+                run.append(row)
+                if (size := size + grad.numel()) >= limit:
+                    yield run, 0
+                    run, size = [], 0
+        if run:
+            yield run, 0
+
+
+def _slices(row: Row, limit: int, start: int) -> Iterator[tuple[list[Row], int]]:
+    grad = row[GRAD]
+    inner = grad.numel() // len(grad)
+    for first in range(0, len(grad), height := max(limit // inner, 1)):
+        if inner > limit:
+            yield from _slices({c: t[first] for c, t in row.items()}, limit, start + first * inner)
+        else:
+            yield [{c: t[first : first + height] for c, t in row.items()}], start + first * inner
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
+    if len(targets) == 1:
+        targets[0].copy_(values[0])
+    else:
+        torch._foreach_copy_(targets, values)

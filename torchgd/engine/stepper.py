@@ -1,0 +1,124 @@
+"""One step from start to end: check, measure the gradients if asked, then write."""
+
+import threading
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgd.engine import sharding, signals
+from torchgd.engine.backends.eager import evaluate
+from torchgd.engine.batch import Stale, Work
+from torchgd.engine.plan import Plan
+from torchgd.engine.program import Programs
+from torchgd.engine.slot import Context, Groups
+from torchgd.engine.tracing import Rule
+
+
+class Stepper:
+    """Holds an optimizer's plan between steps. Nothing here is saved or copied."""
+
+    def __init__(self, rule: Rule, norm_group: Any, partitioner: str | None) -> None:
+        self._programs, self._last_gradients = Programs(rule), dict[int, Any]()
+        self.norm_group, self.partitioner = norm_group, partitioner
+        self._plan: Plan | None = None
+        self._signals: Tensor | None = None
+        self._guards, self._measured = signals.Guards(), False
+        self._lock = threading.Lock()  # kernels run without the GIL, on tables that steps rewrite
+
+    def step(
+        self, groups: Groups, states: MutableMapping[Tensor, Any], grad_scale: Any, found_inf: Any
+    ) -> None:
+        loss_scaled = grad_scale is not None or found_inf is not None
+        with self._lock:
+            # The plan is put back only after a whole step, so an error leaves nothing half-read.
+            plan, self._plan = self._plan, None
+            try:
+                if plan is None or plan.guards.loss_scaled != loss_scaled:
+                    raise Stale
+                works = plan.gather(groups, states)
+            except Stale:
+                works = None
+            if plan is None or works is None:
+                plan = Plan(groups, states, self.context(groups, loss_scaled))
+                works = plan.gather(groups, states)
+                self._guards, self._measured, self._signals = plan.guards, plan.needs_norm, None
+            if plan.on_cuda and torch.cuda.is_current_stream_capturing():
+                _check_capturable(plan)
+
+            if plan.needs_norm or loss_scaled:
+                self._signals = self._measure(plan, works, grad_scale, found_inf)
+                # Only a step that would create state waits for the verdict.
+                if plan.creates_state and self.skipped():
+                    return
+            plan.commit(states)
+            for batch, work in zip(plan.batches, works, strict=True):
+                figures = self._signals
+                batch.update(
+                    work, None if figures is None else figures.to(signals.home(batch.device))
+                )
+                torch.autograd.graph.increment_version(work.stepped)
+            self._plan = None if plan.is_single_use else plan
+
+    def context(self, groups: Groups, loss_scaled: bool = False) -> Context:
+        guards = signals.Guards(loss_scaled, any(group.get("skip_nonfinite") for group in groups))
+        return Context(self._programs, guards, self._last_gradients)
+
+    def grad_norm(self) -> Tensor | None:
+        if self._signals is None or not self._measured:
+            return None
+        return evaluate(signals.gradient_norm(self._guards), self._signals)
+
+    def skipped(self) -> Tensor:
+        if self._signals is None:
+            return torch.tensor(False)
+        return evaluate(signals.skipped(self._guards), self._signals)
+
+    def check_norm_is_global(self) -> None:
+        if self.partitioner and self.norm_group is None:
+            raise ValueError(
+                f"{self.partitioner} shows this optimizer only one rank's gradients, so its norm "
+                'would be local. Pass norm_group= the process group, or "world".'
+            )
+
+    def _measure(self, plan: Plan, works: list[Work], grad_scale: Any, found_inf: Any) -> Tensor:
+        figures = torch.zeros(signals.SIGNALS, dtype=torch.float64, device=self._home(plan))
+        if plan.needs_norm:
+            self.check_norm_is_global()
+            sums: dict[sharding.ShardGroups, Tensor] = {(): figures[: signals.SUMS]}
+            for batch, work in zip(plan.batches, works, strict=True):
+                part = batch.sum_squares(work).to(figures.device)
+                sums[batch.shard_groups] = sums.get(batch.shard_groups, 0) + part
+            figures[: signals.SUMS] = sharding.sum_over_processes(sums, self.norm_group)
+        if plan.guards.loss_scaled:
+            for position, figure, default in (
+                (signals.GRAD_SCALE, grad_scale, 1),
+                (signals.FOUND_INF, found_inf, 0),
+            ):
+                if isinstance(figure, Tensor):
+                    figures[position].copy_(sharding.local(figure).reshape(()))
+                else:
+                    figures[position].fill_(default if figure is None else figure)
+        return figures
+
+    def _home(self, plan: Plan) -> torch.device:
+        if plan.batches:
+            return signals.home(plan.batches[0].device)
+        if self.norm_group is not None:
+            return sharding.collective_device(self.norm_group)
+        return torch.device("cpu")
+
+
+def _check_capturable(plan: Plan) -> None:
+    if not plan.is_committed:
+        raise RuntimeError(
+            "a captured step cannot create optimizer state, which every replay would reset; "
+            "take one ordinary step first"
+        )
+    for batch in plan.batches:
+        counts = any(not entry.per_element for entry in batch.program.entries)
+        if counts and not all(group.get("capturable") for group in batch.groups):
+            raise RuntimeError(
+                "Attempting CUDA graph capture of step(), but param_groups' capturable is False."
+            )

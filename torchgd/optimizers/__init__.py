@@ -1,0 +1,1 @@
+"""One file a rule: its equation, its constructor and its maths."""

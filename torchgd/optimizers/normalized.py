@@ -1,0 +1,31 @@
+from typing import Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torchgd.engine.graph import Value
+from torchgd.engine.tracing import Group, State
+from torchgd.ops import sqrt, where
+from torchgd.optimizer import FusedOptimizer
+from torchgd.options import Options, check_non_negative
+
+
+class NormalizedGD(FusedOptimizer):
+    """Gradient descent whose every step has length η, with one norm over all parameters.
+
+        θ ← θ − η g / ‖g‖₂
+
+    A zero gradient is a zero step.
+    """
+
+    counts_steps = False
+
+    @staticmethod
+    def rule(p: Value, g: Value, state: State, group: Group) -> Value:
+        # In two halves, because 1 / ‖g‖ overflows where a gradient all but vanishes.
+        half = where(state.grad_norm == 0, 0, 1 / sqrt(state.grad_norm))
+        return p - group.lr * half * (half * g)
+
+    def __init__(self, params: ParamsT, lr: float | Tensor, **options: Unpack[Options]) -> None:
+        check_non_negative(lr=lr)
+        super().__init__(params, {"lr": lr}, **options)

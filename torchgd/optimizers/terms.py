@@ -1,0 +1,25 @@
+"""Terms that several rules share."""
+
+from torchgd.engine.graph import Operand, Value
+from torchgd.engine.tracing import Group
+from torchgd.ops import sqrt, where
+
+
+def decay_weights(p: Value, g: Value, group: Group) -> tuple[Value, Value]:
+    """g ← g + λ θ or, with `decoupled_weight_decay`, θ ← (1 − η λ) θ."""
+    decay = group.weight_decay
+    if group.get("decoupled_weight_decay"):
+        return (1 - group.lr * decay) * p, g
+    return p, where(decay != 0, g + decay * p, g)  # 0 · inf would spoil a masked weight
+
+
+def mean_square(average: Value, x: Value, decay: Value) -> Value:
+    """One step of the running average of x²."""
+    return decay * average + (1 - decay) * x * x
+
+
+def root(square: Value, group: Group, correction: Operand | None = None) -> Value:
+    """√x + ε or, with `eps_inside_sqrt`, √(x + ε), for x = square / correction."""
+    if group.get("eps_inside_sqrt"):
+        return sqrt((square if correction is None else square / correction) + group.eps)
+    return (sqrt(square) if correction is None else sqrt(square) / sqrt(correction)) + group.eps

@@ -1,0 +1,83 @@
+"""The keyword options that every fused optimizer takes."""
+
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+import torch
+
+from torchgd.engine.storage import parse_state_dtype
+from torchgd.engine.tracing import is_number
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class Extras(TypedDict, total=False):
+    """The options that torch.optim lacks."""
+
+    max_grad_norm: float | None
+    """Scale the gradients, as they are read, so that their global norm is at most this."""
+    skip_nonfinite: bool
+    """Change nothing when a gradient holds NaN or inf."""
+    norm_group: "ProcessGroup | Literal['world'] | None"
+    """The processes that each hold a part of the parameters, as plain tensors."""
+    master_weights: bool
+    """Keep the low bits that 16-bit weights lack."""
+    state_dtype: torch.dtype | None
+    """Store the state as torch.float32 or torch.bfloat16."""
+
+
+class Options(Extras, total=False):
+    """The extras, and the options that torch.optim's classes have in common."""
+
+    maximize: bool
+    """Ascend the gradient."""
+    fused: bool | None
+    """False uses plain torch operations. True also takes over GradScaler's unscaling."""
+    foreach: bool | None
+    """Accepted and stored."""
+    capturable: bool
+    """Allow capture in a CUDA graph."""
+    differentiable: bool
+    """Let autograd through the step."""
+
+
+def turned_on(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out what is at its default.
+
+    torch.distributed.checkpoint refuses a checkpoint that lacks one of a group's keys, so a
+    key that torch.optim does not have appears only once it is asked for.
+    """
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and (value is not False or name == "fused")
+    }
+
+
+def defaults_like(twin: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The `defaults` for a constructor's `locals()`, checked and named by torch's own class."""
+    given = {
+        k: v for k, v in arguments.items() if k not in ("self", "params", "extras", "__class__")
+    }
+    known = inspect.signature(twin).parameters
+    shared = {name: given.pop(name) for name in known if name in given}
+    return twin([{"params": []}], **shared).defaults | turned_on(given)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    parse_state_dtype(options.get("state_dtype"))
+    limit = options.get("max_grad_norm")
+    if limit is not None and not (is_number(limit) and limit > 0):
+        raise ValueError(f"max_grad_norm must be a positive number or None, not {limit!r}")
+    if options.get("fused") and options.get("differentiable"):
+        raise RuntimeError("`fused` does not support `differentiable`")
+    if options.get("fused") and options.get("foreach"):
+        raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+
+
+def check_non_negative(**numbers: Any) -> None:
+    for name, number in numbers.items():
+        if not number >= 0:
+            raise ValueError(f"Invalid {'learning rate' if name == 'lr' else name}: {number}")

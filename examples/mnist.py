@@ -1,0 +1,202 @@
+"""Train on MNIST with torchgd's optimizers, each beside torch's built-in from the same seed."""
+
+import argparse
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from mnist_data import Mnist, load_mnist
+from torch import nn
+from torch.optim import Optimizer
+from tqdm import tqdm
+
+import torchgd
+from torchgd.plot import colour
+
+BATCH_SIZE = 64
+OPTIONS: dict[str, dict[str, float]] = {
+    "SGD": {"lr": 0.1},
+    "Momentum": {"lr": 0.01, "momentum": 0.9},
+    "NAG": {"lr": 0.01, "momentum": 0.9},
+    "Adagrad": {"lr": 0.01},
+    "Adadelta": {"lr": 1.0},
+    "RMSprop": {"lr": 0.001, "alpha": 0.9},
+    "Adam": {"lr": 0.001},
+    "AdamW": {"lr": 0.001},
+    "Adamax": {"lr": 0.002},
+    "NAdam": {"lr": 0.002},
+    "RAdam": {"lr": 0.001},
+    "ASGD": {"lr": 0.1},
+    "Rprop": {"lr": 0.001},
+    "Lion": {"lr": 0.0001},
+    "NormalizedGD": {"lr": 0.1},
+}
+# Under a constant learning rate these are the same rules as torchgd's Momentum and NAG.
+TORCH_SPELLING: dict[str, Callable[..., Optimizer]] = {
+    "Momentum": torch.optim.SGD,
+    "NAG": partial(torch.optim.SGD, nesterov=True),
+}
+
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "mlp": lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)),
+    "cnn": lambda: nn.Sequential(
+        nn.Conv2d(1, 8, kernel_size=5, stride=2),
+        nn.ReLU(),
+        nn.Conv2d(8, 16, kernel_size=3, stride=2),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(16 * 5 * 5, 10),
+    ),
+}
+
+
+@dataclass
+class Run:
+    """Training loss and test accuracy of each epoch, and the seconds that each step takes."""
+
+    optimizer: Optimizer
+    losses: list[float] = field(default_factory=list)
+    accuracies: list[float] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+
+
+def train(make: Callable[..., Optimizer], data: Mnist, args: argparse.Namespace, label: str) -> Run:
+    torch.manual_seed(args.seed)
+    model = MODELS[args.model]().to(args.device)
+    optimizer = make(model.parameters())
+    run = Run(optimizer)
+    samples = len(data.train_y)
+
+    for epoch in range(1, args.epochs + 1):
+        batches = torch.randperm(samples).to(args.device).split(args.batch_size or samples)
+        total_loss = 0.0
+        for batch in tqdm(batches, f"{label}, epoch {epoch}/{args.epochs}", leave=False):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(data.train_x[batch]), data.train_y[batch])
+            loss.backward()
+            start = clock(args.device)
+            optimizer.step()
+            run.step_seconds.append(clock(args.device) - start)
+            total_loss += loss.item() * len(batch)
+
+        with torch.no_grad():
+            correct = model(data.test_x).argmax(dim=1) == data.test_y
+        run.losses.append(total_loss / samples)
+        run.accuracies.append(100 * correct.float().mean().item())
+    return run
+
+
+def clock(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def train_both(name: str, data: Mnist, args: argparse.Namespace) -> tuple[Run, Run | None]:
+    """Train with torchgd's optimizer, then with torch's if it has one."""
+    # Smaller batches give noisier gradients, which need shorter steps.
+    shrink = math.sqrt(min((args.batch_size or BATCH_SIZE) / BATCH_SIZE, 1))
+    options = OPTIONS[name] | {"lr": args.lr or OPTIONS[name]["lr"] * shrink}
+    ours = train(partial(getattr(torchgd, name), **options), data, args, f"torchgd {name}")
+    built_in = TORCH_SPELLING.get(name) or getattr(torch.optim, name, None)
+    if built_in is None:
+        return ours, None
+    return ours, train(partial(built_in, **options), data, args, f"torch {name}")
+
+
+def print_table(runs: dict[str, tuple[Run, Run | None]], title: str) -> None:
+    def accuracy(run: Run | None) -> str:
+        return f"{run.accuracies[-1]:.2f}" if run else "-"
+
+    def step_time(run: Run | None) -> str:
+        later_steps = run.step_seconds[1:] if run else []
+        return f"{statistics.median(later_steps) * 1e6:.0f}" if later_steps else "-"
+
+    row = "{:<13}{:<8}{:>9}{:>8}{:>11}{:>8}{:>15}".format
+    print(f"{title}\n\n{'test accuracy, %':>38}{'median step, µs':>19}{'first step, s':>15}")
+    print(row("optimizer", "backend", "torchgd", "torch", "torchgd", "torch", "torchgd"))
+    for name, pair in runs.items():
+        backend = torchgd.explain(pair[0].optimizer)[0].backend
+        first_step = f"{pair[0].step_seconds[0]:.2f}"
+        print(row(name, backend, *map(accuracy, pair), *map(step_time, pair), first_step))
+    print("\nThe first step compiles the kernel or reads it from disk; the median leaves it out.")
+    if "Rprop" in runs:
+        print("Rprop is made for exact gradients: try it with --batch-size all.")
+
+
+def plot_curves(runs: dict[str, tuple[Run, Run | None]], title: str, path: Path) -> None:
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    loss_axes, accuracy_axes = figure.subplots(1, 2)
+    for name, (ours, theirs) in runs.items():
+        epochs = range(1, len(ours.losses) + 1)
+        for run, style, label in (ours, ".-", name), (theirs, "x", None):
+            if run:
+                loss_axes.plot(epochs, run.losses, style, color=colour(name), label=label)
+                accuracy_axes.plot(epochs, run.accuracies, style, color=colour(name))
+    loss_axes.set(xlabel="epoch", ylabel="training loss", yscale="log")
+    accuracy_axes.set(xlabel="epoch", ylabel="test accuracy, %")
+    for axes in figure.axes:
+        axes.locator_params(axis="x", integer=True)
+    figure.legend(loc="outside right center", title="lines: torchgd\ncrosses: torch", frameon=False)
+    figure.suptitle(title)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+    print(f"The curves are in {path}.")
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--optimizer", nargs="+", choices=[*OPTIONS, "all"], default=["all"])
+    add("--model", choices=MODELS, default="mlp")
+    add(
+        "--batch-size",
+        type=lambda text: None if text == "all" else positive_int(text),
+        default=BATCH_SIZE,
+        metavar="all|1|N",
+        help="batch, stochastic or mini-batch descent (default: %(default)s)",
+    )
+    add("--epochs", type=positive_int, default=5)
+    add("--lr", type=float, help="one learning rate in place of each optimizer's own")
+    add("--seed", type=int, default=0)
+    add("--device", choices=devices, default=devices[0])
+    add("--data", type=Path, metavar="DIR", help="torchvision's root directory for the full set")
+    add("--download", action="store_true", help="fetch the full set if it is missing")
+    add("--plot", type=Path, default=Path("out/mnist.png"), metavar="FILE")
+    args = parser.parse_args()
+    if args.lr is not None and not args.lr > 0:
+        parser.error(f"--lr must be positive, got {args.lr}")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        data = load_mnist(args.data, args.download).to(args.device)
+    except FileNotFoundError as error:
+        raise SystemExit(error) from None
+    names = list(OPTIONS) if "all" in args.optimizer else args.optimizer
+    runs = {name: train_both(name, data, args) for name in tqdm(names, "optimizers", leave=False)}
+    title = (
+        f"{args.model.upper()} on {data.source}: batch size {args.batch_size or 'all'}, "
+        f"epochs {args.epochs}, {args.device}"
+    )
+    print_table(runs, title)
+    plot_curves(runs, title, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -144,5 +144,9 @@ def _check_gradient(slot: Slot, param: Tensor, grad: Tensor) -> None:
         )
     if grad.dtype != slot.grad_dtype or grad.layout != slot.grad_layout:
         raise Stale
+    check_storage(slot, grad)
+
+
+def check_storage(slot: Slot, grad: Tensor) -> None:
     if memory.is_plain(grad) and not memory.fits_storage(grad):
         raise RuntimeError(f"the gradient of {slot.name} {memory.FREED}")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchgd.engine import memory, signals
 from torchgd.engine.backends import sparse
 from torchgd.engine.backends.eager import Evaluation, Row, view_as
-from torchgd.engine.batch import Batch, States, Work
+from torchgd.engine.batch import Batch, States, Work, check_storage
 from torchgd.engine.code import Instruction
 from torchgd.engine.slot import Slot
 from torchgd.engine.table import GRAD, IS_NEW, PARAM
@@ -34,6 +34,13 @@ class EagerBatch(Batch):
 
     def conform(self, slot: Slot, grad: Tensor) -> Tensor:
         return grad.resolve_conj()
+
+    def gather(self, states: States) -> Work:
+        work = super().gather(states)
+        for slot, grad in zip(self.slots, work.grads, strict=True):
+            if grad is not None:
+                check_storage(slot, grad)
+        return work
 
     @torch.no_grad()
     def sum_squares(self, work: Work) -> Tensor:

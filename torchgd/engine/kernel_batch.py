@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgd.engine import memory
-from torchgd.engine.batch import Batch, States, Work, address_of
+from torchgd.engine.batch import Batch, States, Work, address_of, check_storage
 from torchgd.engine.slot import Slot
 from torchgd.engine.table import ABSENT, GRAD, GROUP, IS_NEW, NUMEL, PARAM, SEED, Table
 
@@ -80,8 +80,7 @@ class KernelBatch(Batch):
         # A gradient that lies in memory being written is read from a copy, so nothing races.
         for i in np.flatnonzero(clashes):
             slot = self.slots[i]
-            if not memory.fits_storage(grads[i]):
-                raise RuntimeError(f"the gradient of {slot.name} {memory.FREED}")
+            check_storage(slot, grads[i])
             grads[i] = memory.laid_out(grads[i], slot.strides)
             self._grad_column[i] = grads[i].data_ptr()
 

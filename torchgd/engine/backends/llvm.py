@@ -146,8 +146,7 @@ class Emitter:
             name = f"llvm.{FUNCTIONS[op]}"
             return builder.call(builder.module.declare_intrinsic(name, [operand], signature), args)
         if op in FLOAT_OPS and not is_integer:
-            # Any other fast-math flag would stop NaN and inf from propagating.
-            return getattr(builder, FLOAT_OPS[op])(*args, flags=["contract"])
+            return getattr(builder, FLOAT_OPS[op])(*args)
         return getattr(builder, INTEGER_OPS.get(op, op))(*args)
 
     def cast(self, value: ir.Value, target: ir.Type) -> ir.Value:

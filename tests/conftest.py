@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+from importlib.util import find_spec  # noqa: E402
+
+from support import Backend  # noqa: E402
+
+from torchgd.engine import placement  # noqa: E402
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+BACKENDS = [
+    pytest.param(Backend("numba", "cpu"), id="numba"),
+    pytest.param(Backend("eager", "cpu"), id="eager"),
+    pytest.param(Backend("triton", "cuda"), id="triton", marks=pytest.mark.cuda)
+    if HAS_GPU
+    else pytest.param(Backend("triton", "cpu"), id="interpreter", marks=needs_triton),
+]
+if HAS_GPU:
+    BACKENDS.append(pytest.param(Backend("eager", "cuda"), id="cuda-eager", marks=pytest.mark.cuda))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Every backend in turn. Without a GPU, Triton's kernels run in its interpreter."""
+    if request.param.is_interpreted:
+        monkeypatch.setitem(placement.KERNELS, "cpu", "triton")
+    return request.param

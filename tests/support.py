@@ -1,0 +1,130 @@
+"""The table of rules, and a pair of optimizers that take the same gradients."""
+
+from copy import deepcopy
+from typing import NamedTuple
+
+import torch
+from torch.nn import Parameter
+
+import torchgd
+
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
+
+# Each class with its defaults, then with options that together reach every branch.
+TWINS = [
+    ("SGD", {}),
+    ("SGD", {"lr": 0.01, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.01, "momentum": 0.9, "nesterov": True, "maximize": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.3}),
+    ("Adadelta", {}),
+    ("Adadelta", {"lr": 0.5, "rho": 0.7, "weight_decay": 0.1, "eps": 1e-3}),
+    ("RMSprop", {}),
+    ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1, "eps": 1e-2}),
+    ("Adam", {}),
+    ("Adam", {"betas": (0.3, 0.9), "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+    ("AdamW", {}),
+    ("AdamW", {"lr": 0.01, "weight_decay": 0.3, "eps": 1e-2}),
+    ("Adamax", {}),
+    ("Adamax", {"betas": (0.8, 0.9), "weight_decay": 0.1, "eps": 1e-2}),
+    ("NAdam", {}),
+    ("NAdam", {"momentum_decay": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("RAdam", {}),
+    ("RAdam", {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.1, "eps": 1e-2}),
+    ("ASGD", {}),
+    ("ASGD", {"lambd": 0.1, "t0": 20, "weight_decay": 0.1}),
+    ("Rprop", {}),
+    ("Rprop", {"etas": (0.3, 1.5), "step_sizes": (1e-3, 0.03)}),
+]
+TWIN_NAMES = [name for name, options in TWINS if not options]
+OWN = [(name, {"lr": 0.01}) for name in ("Momentum", "NAG", "NormalizedGD", "Lion")]
+# One row a class, with as much state as it can have.
+EVERY_CLASS = list(dict(TWINS + OWN).items())
+
+
+def label(row):
+    name, options = row
+    return "-".join([name, *options])
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    @property
+    def is_interpreted(self):
+        return self == ("triton", "cpu")
+
+    def params(self, *shapes, dtype=torch.float32):
+        return [Parameter(torch.randn(shape, dtype=dtype, device=self.device)) for shape in shapes]
+
+    def make(self, cls, params, **options):
+        cls = getattr(torchgd, cls) if isinstance(cls, str) else cls
+        return cls(params, **options, **({"fused": False} if self.name == "eager" else {}))
+
+    def assert_serves(self, optimizer):
+        assert {row.backend for row in torchgd.explain(optimizer)} == {self.name}
+
+
+def params_of(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def give_gradients(optimizer, scale=1.0):
+    for p in params_of(optimizer):
+        p.grad = scale * torch.randn_like(p)
+
+
+def assert_near(actual, expected, what=""):
+    """Every element within the tolerance of the tensor's largest; NaN and inf in the same places."""
+    actual, expected = actual.detach().to_dense().cpu(), expected.detach().to_dense().cpu()
+    sizes = expected.abs()[expected.isfinite()]
+    atol = TOLERANCE[expected.dtype.to_real()] * (sizes.max().item() if sizes.numel() else 0)
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=atol, equal_nan=True, msg=lambda m: f"{what}: {m}"
+    )
+
+
+def snapshot(optimizer):
+    return deepcopy(([p.detach() for p in params_of(optimizer)], optimizer.state_dict()))
+
+
+def assert_identical(actual, expected):
+    """Compare two snapshots bit for bit."""
+    (params, saved), (wanted_params, wanted) = actual, expected
+    torch.testing.assert_close(
+        (params, saved["state"]), (wanted_params, wanted["state"]), rtol=0, atol=0, equal_nan=True
+    )
+    assert saved["param_groups"] == wanted["param_groups"]
+
+
+class Pair:
+    """One of our optimizers, and torch's `foreach=False` path on copies of the parameters."""
+
+    def __init__(self, backend, name, params, extras=None, **options):
+        self.backend, self.params = backend, params
+        self.copies = [Parameter(p.detach().clone()) for p in params]
+        self.ours = backend.make(name, params, **options, **(extras or {}))
+        self.oracle = getattr(torch.optim, name)(self.copies, foreach=False, **options)
+
+    def set_gradients(self, grads=None):
+        grads = grads or [torch.randn_like(p) for p in self.params]
+        for p, copy, grad in zip(self.params, self.copies, grads, strict=True):
+            p.grad = grad
+            copy.grad = None if grad is None else grad.resolve_conj().clone()
+
+    def step(self, grads=None, times=1):
+        for _ in range(times):
+            self.set_gradients(grads)
+            self.ours.step()
+            self.oracle.step()
+
+    def assert_agree(self, served=True):
+        for p, copy in zip(self.params, self.copies, strict=True):
+            assert_near(p, copy, "parameter")
+            state, expected = self.ours.state.get(p, {}), self.oracle.state.get(copy, {})
+            assert state.keys() == expected.keys()
+            for key in expected:
+                assert_near(state[key], expected[key], key)
+        if served:
+            self.backend.assert_serves(self.ours)

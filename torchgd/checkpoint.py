@@ -15,7 +15,7 @@ from torchgd.engine.code import linearize
 from torchgd.engine.graph import Level, Value
 from torchgd.engine.program import LOW_BITS
 from torchgd.engine.slot import Context, Groups, check_entry, find_program, parameters
-from torchgd.engine.tracing import Entry, is_number
+from torchgd.engine.tracing import Entry, is_number, is_sequence
 from torchgd.options import Extras, check_options
 
 StateDict = dict[str, Any]
@@ -89,7 +89,7 @@ def _merge(ours: dict[str, Any], saved: dict[str, Any], context: Context) -> dic
             f"optimizer's group ({len(saved['params'])} parameters, not {len(ours['params'])})"
         )
     rule = context.programs.rule
-    numeric = {k for k, v in rule.defaults.items() if is_number(v) or isinstance(v, (tuple, list))}
+    numeric = {k for k, v in rule.defaults.items() if is_number(v) or is_sequence(v)}
     lacks = numeric - saved.keys() - OWN_OPTIONS
     foreign = saved.keys() - ours.keys() - OWN_OPTIONS - {"initial_lr", "param_names"}
     if lacks and foreign - set(LOCAL_OPTIONS):

@@ -117,7 +117,7 @@ class OptionWatch:
         try:
             if options == self._last:
                 return False
-        except RuntimeError:  # a tensor of many elements, which the trace will refuse by name
+        except (RuntimeError, ValueError):  # a tensor or array of several elements
             pass
         self._last = options
         return True

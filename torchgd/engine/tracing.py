@@ -2,7 +2,7 @@
 
 import operator
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -56,6 +56,13 @@ def is_number(option: Any) -> bool:
     return isinstance(option, (Real, Tensor)) and not isinstance(option, bool)
 
 
+def is_sequence(option: Any) -> bool:
+    """Tuples, and the lists, arrays and tensors that configuration files turn them into."""
+    if hasattr(option, "ndim"):
+        return option.ndim == 1 and len(option) > 1
+    return isinstance(option, Sequence) and not isinstance(option, str)
+
+
 class Reads:
     """The options that a trace used, and so which other groups it is valid for."""
 
@@ -100,20 +107,19 @@ class Group:
     def __getattr__(self, name: str) -> Any:
         if name not in self._options:
             raise AttributeError(f"the parameter group has no option {name!r}")
-        if self._options[name] is None and is_number(self.defaults.get(name)):
-            raise ValueError(f"{name} must be a number, not None")
+        if is_number(self.defaults.get(name)) and not isinstance(self._options[name], bool):
+            return self._number(name, None, self._options[name])
         return self.get(name)
 
     def get(self, name: str) -> Any:
         """The option, or None if the group does not have it."""
-        option, default = self._options.get(name), self.defaults.get(name)
-        if isinstance(option, (tuple, list)):
-            if isinstance(default, (tuple, list)) and len(option) != len(default):
-                raise ValueError(f"{name} must hold {len(default)} numbers, not {option!r}")
+        option: Any = self._options.get(name)
+        default: Any = self.defaults.get(name)
+        if is_sequence(default) and not (is_sequence(option) and len(option) == len(default)):
+            raise ValueError(f"{name} must hold {len(default)} numbers, not {option!r}")
+        if is_sequence(option):
             return tuple(self._number(name, i, part) for i, part in enumerate(option))
-        if is_number(option) or (is_number(default) and isinstance(option, str)):
-            return self._number(name, None, option)
-        return self._flag(name)
+        return self._number(name, None, option) if is_number(option) else self._flag(name)
 
     def _flag(self, name: str) -> Any:
         return self._reads.flags.setdefault(name, self._options.get(name))

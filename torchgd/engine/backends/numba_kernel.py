@@ -64,14 +64,22 @@ def kernel(address: int) -> None:
                 sweep(row, 0, 0, scratch, start, stop)
 
 
-@cache
-def compile_kernel(per_tensor: Code, per_element: Code) -> Any:
-    # Numba's disk cache knows a function by its name and its file, so the name must carry the rest.
+def specialise(per_tensor: Code, per_element: Code) -> FunctionType:
+    """A copy of the kernel around this code.
+
+    Numba's disk cache knows a function by its name and its file, so the name carries the rest.
+    """
     bound = {"prepare": llvm.lower(per_tensor), "sweep": llvm.lower(per_element)}
     clone = FunctionType(kernel.__code__, globals() | bound)
     depends_on = (per_tensor, per_element, ABSENT, FIRST_CHUNK, GRAD, GROUP, NUMEL)
     digest = hashlib.sha256(repr(depends_on).encode() + Path(llvm.__file__).read_bytes())
     clone.__qualname__ = f"kernel_{digest.hexdigest()[:32]}"
+    return clone
+
+
+@cache
+def compile_kernel(per_tensor: Code, per_element: Code) -> Any:
+    clone = specialise(per_tensor, per_element)
     try:
         return numba.cfunc("void(int64)", error_model="numpy", cache=True)(clone)
     except (RuntimeError, OSError):  # nowhere to write

@@ -18,7 +18,10 @@ from torchgd.engine.table import Table
 # Fixed: autotuning would rerun the kernel on live weights.
 WARPS = 4
 ROWS_PER_BLOCK = 32 * WARPS  # exactly one thread a row
-CHUNK = 8 * 32 * WARPS  # one 128-bit access a thread for the narrowest dtype
+ELEMENTS_PER_THREAD = 8  # one 128-bit access for the narrowest dtype
+CHUNK = ELEMENTS_PER_THREAD * 32 * WARPS
+# Without fused multiply-adds the arithmetic rounds as the rule is written.
+OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
 
 # A graph replays the copy from these host buffers for as long as it lives, which nobody tells us.
 _captured: list[Any] = []
@@ -80,16 +83,16 @@ class Launcher:
                 torch._foreach_copy_([numbers[position] for position in self._options], sources)
             step_signals = scratch if step_signals is None else step_signals
             triton_kernel.prepare[(triton.cdiv(row_count, ROWS_PER_BLOCK),)](
-                rows, step_signals, scratch, row_count, **self._prepare, num_warps=WARPS
+                rows, step_signals, scratch, row_count, **self._prepare, **OPTIONS
             )
-            triton_kernel.sweep[(chunks,)](rows, owners, scratch, **self._update, num_warps=WARPS)
+            triton_kernel.sweep[(chunks,)](rows, owners, scratch, **self._update, **OPTIONS)
 
     def sum_squares(self) -> Tensor:
         chunks = len(self._table.owners)
         with torch.cuda.device(self._guard):
             rows, owners, _ = self._tables()
             sums = rows.new_zeros((chunks, signals.SUMS), dtype=torch.float64)
-            triton_kernel.sweep[(chunks,)](rows, owners, sums, **self._squares, num_warps=WARPS)
+            triton_kernel.sweep[(chunks,)](rows, owners, sums, **self._squares, **OPTIONS)
             return sums.sum(0)
 
     @cached_property

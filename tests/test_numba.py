@@ -1,0 +1,126 @@
+"""What is particular to the CPU kernel: vector code, threads and the disk cache."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+import pytest
+import torch
+from support import EVERY_CLASS, assert_identical, give_gradients, label, snapshot
+from torch.nn import Parameter
+
+import torchgd
+from torchgd.engine import signals
+from torchgd.engine.backends import numba_kernel, threads
+
+
+def optimised_llvm(per_tensor, per_element):
+    function = numba_kernel.specialise(per_tensor, per_element)
+    return numba.cfunc("void(int64)", error_model="numpy")(function).inspect_llvm()
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [(row, torch.float32) for row in EVERY_CLASS] + [(("Adam", {}), torch.bfloat16)],
+    ids=lambda value: label(value) if isinstance(value, tuple) else str(value),
+)
+def test_the_loop_is_vectorised_and_free_of_doubles(row, dtype):
+    [slot] = getattr(torchgd, row[0])([Parameter(torch.ones(1, dtype=dtype))], **row[1])._survey()
+    prepare, update = slot.program.kernel_code
+    assert not any(i.per_element and i.dtype == torch.float64 for i in update)
+    assert re.search(r"f(add|sub) <(vscale x )?\d+ x float>", optimised_llvm(prepare, update))
+
+
+def test_the_norm_is_vectorised():
+    llvm = optimised_llvm((), signals.squares(torch.float32))
+    assert re.search(r"fadd [a-z ]*<(vscale x )?\d+ x double>", llvm)
+
+
+@pytest.mark.parametrize("pool", ["torch's", "our own"])
+def test_results_do_not_depend_on_the_threads(pool, monkeypatch, request):
+    request.addfinalizer(lambda count=torch.get_num_threads(): torch.set_num_threads(count))
+    if pool == "our own":
+        monkeypatch.setattr(threads, "openmp_parallel", None)
+
+    def run(count):
+        torch.manual_seed(0)
+        shapes = [(100_003, torch.float32), (7, torch.float32), (90_001, torch.bfloat16)]
+        optimizer = torchgd.Adam(
+            [Parameter(torch.randn(n).to(d)) for n, d in shapes], max_grad_norm=1.0
+        )
+        give_gradients(optimizer)
+        torch.set_num_threads(count)
+        for _ in range(3):
+            optimizer.step()
+        assert torch.get_num_threads() == count
+        assert {row.backend for row in torchgd.explain(optimizer)} == {"numba"}
+        return snapshot(optimizer), optimizer.grad_norm
+
+    alone, norm = run(1)
+    for count in (2, 5):
+        together, shared_norm = run(count)
+        assert_identical(together, alone)
+        assert shared_norm == norm
+
+
+def test_a_team_smaller_than_asked_still_does_everything(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(threads, "openmp_parallel", lambda function, job, *_: function(job))
+    p = Parameter(torch.zeros(200_000))
+    p.grad = torch.ones_like(p)
+    torchgd.SGD([p], lr=1.0).step()
+    assert (p == -1).all()
+
+
+SCRIPT = """
+import sys, torch, torchgd
+assert not {{"numba", "triton", "matplotlib"}} & sys.modules.keys()
+
+class Mine(torchgd.FusedOptimizer):
+    @staticmethod
+    def rule(p, g, state, group):
+        return p + {increment} * g
+
+p = torch.zeros(1)
+p.grad = torch.ones(1)
+optimizer = Mine([p], {{}})
+optimizer.step()
+from torchgd.engine.backends.numba_kernel import compile_kernel
+print(p.item(), compile_kernel(*optimizer._survey()[0].program.kernel_code).cache_hits)
+"""
+
+
+def in_a_new_process(increment, **environment):
+    command = [sys.executable, "-c", SCRIPT.format(increment=increment)]
+    root = Path(torchgd.__file__).parents[1]
+    return subprocess.Popen(
+        command, env=os.environ | environment, cwd=root, stdout=subprocess.PIPE, text=True
+    )
+
+
+def answers(*processes):
+    return [process.communicate(timeout=300)[0].split() for process in processes]
+
+
+@pytest.mark.ecosystem
+def test_the_disk_cache_survives_concurrent_writers_and_an_edited_rule(tmp_path):
+    def start(increment):
+        return in_a_new_process(increment, NUMBA_CACHE_DIR=str(tmp_path))
+
+    assert [value for value, _ in answers(start(2), start(2))] == ["2.0", "2.0"]
+    assert answers(start(2), start(3)) == [["2.0", "1"], ["3.0", "0"]]
+
+
+def test_a_step_works_with_nowhere_to_cache(monkeypatch):
+    def refuse(self):
+        raise PermissionError
+
+    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
+    numba_kernel.compile_kernel.cache_clear()
+    p = Parameter(torch.zeros(1))
+    p.grad = torch.ones(1)
+    torchgd.SGD([p], lr=1.0).step()
+    assert p == -1

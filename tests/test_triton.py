@@ -1,0 +1,143 @@
+"""What is particular to the GPU kernels: their machine code, their launches and CUDA graphs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import EVERY_CLASS, assert_identical, give_gradients, label, snapshot
+from torch.nn import Parameter
+
+import torchgd
+from torchgd.engine import placement
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_rule_compiles_to_wide_exact_code_without_spills(capability):
+    script = Path(__file__).with_name("compile_for_gpu.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[1])}
+    command = [sys.executable, script, str(capability)]
+    lines = subprocess.check_output(command, env=environment, text=True, timeout=600).splitlines()
+    kernels = [json.loads(line) for line in lines]
+    assert {kernel["rule"] for kernel in kernels} == {name for name, _ in EVERY_CLASS}
+    for kernel in kernels:
+        assert kernel["stack"] == 0, kernel
+        if kernel["pass"] != "prepare":
+            assert kernel["wide_loads"] == kernel["loads_needed"] > 0, kernel
+            assert kernel["wide_stores"] == kernel["stores_needed"], kernel
+        if kernel["pass"] == "update":
+            assert not kernel["approximate"], kernel
+            assert kernel["doubles"] == (kernel["dtype"] == "torch.float64"), kernel
+
+
+@pytest.fixture
+def triton_backend(backend):
+    if backend.name != "triton":
+        pytest.skip("Triton only")
+    return backend
+
+
+@pytest.mark.parametrize(("options", "expected"), [({}, 2), ({"max_grad_norm": 1.0}, 3)])
+def test_launches_do_not_depend_on_tensors_or_groups(
+    triton_backend, monkeypatch, options, expected
+):
+    from torchgd.engine.backends import triton_kernel
+
+    launches = []
+    for kernel in (triton_kernel.prepare, triton_kernel.sweep):
+        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *a, **k: launches.append(1)])
+    params = triton_backend.params(*[3] * 131)
+    groups = [{"params": [p], "lr": 2.0**-i, "weight_decay": i % 2} for i, p in enumerate(params)]
+    optimizer = torchgd.Adam(groups, **options)
+    give_gradients(optimizer)
+    optimizer.step()
+    assert len(launches) == expected
+    assert all(optimizer.state[p]["step"] == 1 for p in params)
+
+
+def test_a_capturable_step_never_reads_a_tensor_on_the_host(triton_backend, monkeypatch):
+    [p] = triton_backend.params(9)
+    lr = torch.tensor(0.25, device=triton_backend.device)
+    guards = {"max_grad_norm": 100.0, "skip_nonfinite": True}
+    optimizer = torchgd.Adam([p], lr=lr, capturable=True, **guards)
+    expected = p.detach() - 0.25 - 0.5
+    p.grad = torch.ones_like(p)
+    optimizer.step()
+    lr.fill_(0.5)
+    with monkeypatch.context() as patch:
+        for reader in ("item", "tolist", "__bool__", "__float__"):
+            patch.setattr(torch.Tensor, reader, None)
+        optimizer.step()
+    torch.testing.assert_close(p.detach(), expected)
+
+
+def test_without_a_c_compiler_cuda_warns_once_and_says_why(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    device = torch.device("cuda", 99)
+    with pytest.warns(UserWarning, match="C compiler") as caught:
+        reasons = {placement.triton_obstacle(device) for _ in range(2)}
+    assert len(caught) == 1 and "C compiler" in reasons.pop()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_no_step_waits_for_the_device(dtype):
+    params = [Parameter(torch.ones(n, dtype=dtype, device="cuda")) for n in (5, 5000)]
+    optimizer = torchgd.AdamW(params, max_grad_norm=1.0, skip_nonfinite=True)
+    give_gradients(optimizer)
+    optimizer.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()) as _:
+            torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+            for step in range(3):
+                give_gradients(optimizer)
+                optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
+                optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert optimizer.state[params[0]]["step"] == 4
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("row", EVERY_CLASS, ids=label)
+def test_a_replayed_graph_equals_ordinary_steps(row):
+    def run(captured):
+        torch.manual_seed(0)
+        params = [Parameter(torch.randn(n, device="cuda")) for n in (5, 5000)]
+        lr = torch.tensor(0.01, device="cuda")
+        optimizer = getattr(torchgd, row[0])(params, capturable=True, **row[1] | {"lr": lr})
+        give_gradients(optimizer)
+        optimizer.step()
+        give_gradients(optimizer)
+        graph = torch.cuda.CUDAGraph()
+        if captured:
+            with torch.cuda.graph(graph):
+                optimizer.step()
+        for _ in range(3):
+            lr.mul_(0.5)
+            for p in params:
+                p.grad.mul_(-0.7)
+            (graph.replay if captured else optimizer.step)()
+        assert {r.backend for r in torchgd.explain(optimizer)} == {"triton"}
+        return snapshot(optimizer)
+
+    assert_identical(run(captured=True), run(captured=False))
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capture_without_capturable_raises():
+    optimizer = torchgd.Adam([Parameter(torch.ones(3, device="cuda"))])
+    give_gradients(optimizer)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="capturable"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        optimizer.step()

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from benchmarks.contenders import Factory
 
 # Each step scales the gradients by the next of these, so that signs flip and weights stay bounded.
-GRADIENT_SCALES = (1.0, -0.7, 1.3, 0.4, -2.0)
+# The first two share a sign: steps of fixed length would cancel and leave no update to check.
+GRADIENT_SCALES = (1.0, 0.4, -0.7, 1.3, -2.0)
 WARM_UP_STEPS = 2
 
 

@@ -1,0 +1,154 @@
+import json
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks import latency, paths, precision, quality, step, training
+from benchmarks.bandwidth import bytes_moved
+from benchmarks.contenders import ORACLE, OURS, RULES, contenders, ours, torchs
+from benchmarks.language_model import TinyTransformer, language_reference
+from benchmarks.modes import MODES
+from benchmarks.race import Race, Result
+from benchmarks.shapes import model_shapes
+from benchmarks.timing import Task, Timing, interleave
+from benchmarks.trial import Trial, Workload
+
+pytestmark = pytest.mark.ecosystem
+
+
+@pytest.fixture
+def workload():
+    return Workload.random([(8, 3, 2, 2), (20, 30), (30,)], "cpu")
+
+
+@pytest.fixture
+def run_step_benchmark(monkeypatch, tmp_path):
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["benchmarks", *command.split(), "--out", str(tmp_path)])
+        step.main()
+
+    return run
+
+
+def test_tasks_take_turns_and_each_run_is_prepared():
+    log = []
+    tasks = {name: Task(partial(log.append, name), partial(log.append, "-")) for name in "ab"}
+    timings = interleave(tasks, "cpu", rounds=4, turn_seconds=0)
+    assert log[::2] == ["-"] * 8
+    assert [sorted(log[start + 1 : start + 4 : 2]) for start in (0, 4, 8, 12)] == [["a", "b"]] * 4
+    assert timings["a"].samples == 4
+
+
+def test_a_timing_prints_its_median_and_spread():
+    assert str(Timing.of([0.001, 0.0018, 0.002, 0.0022, 0.1])) == "2 ms ±10%"
+    assert str(Timing.of([0.00025])) == "250 µs"
+
+
+@pytest.mark.parametrize(
+    ("model", "tensors", "elements"),
+    [("mnist_mlp", 4, 101_770), ("small_tensors", 500, 297_000), ("gpt2_small", 148, 124_439_808)],
+)
+def test_built_in_shapes(model, tensors, elements):
+    shapes = model_shapes(model)
+    assert (len(shapes), sum(torch.Size(shape).numel() for shape in shapes)) == (tensors, elements)
+
+
+def test_each_step_has_new_gradients(workload):
+    trial = Trial(torchs("SGD"), workload)
+    old = trial.params[0].grad
+    trial.fresh_gradients()
+    assert trial.params[0].grad.data_ptr() != old.data_ptr()
+    assert (trial.params[0].grad != old).all()
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_all_of_a_rules_contenders_agree(rule, workload):
+    makers = contenders(rule, "cpu") | {OURS: ours(rule, fused=False)}
+    assert Race.on(workload, makers).trials.keys() == makers.keys()
+
+
+def test_a_wrong_or_failing_rival_is_not_timed(workload):
+    rivals = {"wrong": torchs("SGD", maximize=True), "failing": torchs("SGD", momentum=-1)}
+    result = Race.on(workload, {ORACLE: torchs("SGD"), **rivals}).run(seconds=0)
+    assert list(result.timings) == [ORACLE]
+    assert result.excluded == {"wrong": "wrong update", "failing": "raises ValueError"}
+
+
+def test_a_wrong_update_from_torchgd_ends_the_run(workload):
+    with pytest.raises(RuntimeError, match="differs"):
+        Race.on(workload, {ORACLE: torchs("Adam"), OURS: torchs("RMSprop")})
+
+
+def test_the_summary_compares_with_the_fastest_rival_of_each_kind():
+    def result(**seconds):
+        names = {"ours": OURS, "default": ORACLE, "fused": "torch fused"}
+        return Result({names.get(key, key): Timing.of([s]) for key, s in seconds.items()}, {})
+
+    results = {
+        ("a", "Adam"): result(ours=1, default=9, fused=2, deepspeed=1.5),
+        ("a", "RMSprop"): result(ours=1, default=8),
+        ("a", "Lion"): result(ours=1, default=18),
+    }
+    means = [row["geometric mean"] for row in step.summarise(results)]
+    assert means == pytest.approx([4, 1.5, 18, 6])
+
+
+def test_adam_moves_28_bytes_an_element():
+    trial = Trial(torchs("Adam"), Workload.random([(10_000,)], "cpu"))
+    assert bytes_moved(trial, gradient_reads=1) / 10_000 == pytest.approx(28, abs=0.01)
+
+
+def test_the_step_benchmark_writes_a_table_json_and_a_chart(run_step_benchmark, tmp_path):
+    run_step_benchmark("mnist_mlp --rules Adam --rivals fused --seconds 0 --tag test")
+    saved = json.loads((tmp_path / "step-cpu-test.json").read_text(encoding="utf-8"))
+    (row,) = saved["tables"]["mnist_mlp: 4 tensors, 101,770 elements"]
+    fastest = min(row[rival]["median"] for rival in (ORACLE, "torch fused"))
+    assert row["speed-up"] == pytest.approx(fastest / row[OURS]["median"])
+    assert saved["machine"]["torch"].startswith(torch.__version__.split("+")[0])
+    assert "| Adam " in (tmp_path / "step-cpu-test.md").read_text(encoding="utf-8")
+    assert (tmp_path / "step-cpu-test.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_unknown_model_is_named(run_step_benchmark):
+    with pytest.raises(SystemExit, match="unknown model 'resnet51'"):
+        run_step_benchmark("resnet51")
+
+
+@pytest.mark.parametrize("path", paths.CASES)
+def test_every_path_has_a_rival_with_the_same_update(path, workload):
+    assert paths.measure(paths.CASES[path], workload, "cpu", seconds=0)["speed-up"] is not None
+
+
+@pytest.mark.parametrize(
+    ("mode", "held"), [("fp32", 16), ("bf16", 8), ("bf16, master weights", 10)]
+)
+def test_measured_bytes_a_parameter(mode, held):
+    dtype, make = MODES[mode]
+    row = precision.memory(make, Workload.random([(100_000,)], "cpu").to(dtype))
+    assert row["bytes a parameter"] == pytest.approx(held, abs=0.1)
+    assert row["peak MB"] >= held / 10
+
+
+def test_the_language_model_learns_in_bf16():
+    problem = quality.Problem(TinyTransformer, language_reference(), 8, lr=0.01, steps=30)
+    # Guessing among the 128 bytes scores 4.85.
+    assert quality.final_loss(problem, MODES["bf16"], seed=0, device="cpu") < 3.5
+
+
+def test_whole_training_gives_every_contender_the_same_batches(monkeypatch):
+    monkeypatch.setattr(training, "EARLY", 2)
+    monkeypatch.setattr(training, "STEPS_A_TURN", 2)
+    images, labels = torch.randn(200, 1, 28, 28), torch.arange(200) % 10
+    data = training.Mnist(images, labels, images, labels, "noise")
+    accuracies = [row["test accuracy, %"] for row in training.measure(data, 64, 6, "cpu")]
+    assert accuracies == pytest.approx([accuracies[0]] * 3, abs=1)
+    assert accuracies[0] > 20
+
+
+def test_latency_rows_set_torchgd_beside_its_rivals():
+    (tiny,) = latency.tiny_steps(["Adam"], "cpu", seconds=0)
+    (grouped,) = latency.scaling([(6, 3)], "cpu", seconds=0)
+    assert {OURS, "torch fused", "empty step"} <= tiny.keys()
+    assert all(isinstance(grouped[name], Timing) for name in (OURS, "torch fused"))

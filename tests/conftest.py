@@ -13,8 +13,8 @@ from support import Backend  # noqa: E402
 
 from torchgd.engine import placement  # noqa: E402
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+# Spinning OpenMP threads crawl when tests run side by side. Tests of threads ask for their own.
+torch.set_num_threads(1)
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 BACKENDS = [

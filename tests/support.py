@@ -76,7 +76,7 @@ def give_gradients(optimizer, scale=1.0):
 
 
 def assert_near(actual, expected, what=""):
-    """Every element within the tolerance of the tensor's largest; NaN and inf in the same places."""
+    """Each element within the tolerance of the tensor's largest; NaN and inf where they were."""
     actual, expected = actual.detach().to_dense().cpu(), expected.detach().to_dense().cpu()
     sizes = expected.abs()[expected.isfinite()]
     atol = TOLERANCE[expected.dtype.to_real()] * (sizes.max().item() if sizes.numel() else 0)

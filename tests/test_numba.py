@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numba
@@ -41,7 +42,7 @@ def test_the_norm_is_vectorised():
 
 @pytest.mark.parametrize("pool", ["torch's", "our own"])
 def test_results_do_not_depend_on_the_threads(pool, monkeypatch, request):
-    request.addfinalizer(lambda count=torch.get_num_threads(): torch.set_num_threads(count))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     if pool == "our own":
         monkeypatch.setattr(threads, "openmp_parallel", None)
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam, swa_utils
 
-from torchgd import ops
+from torchgd import lr_scheduler, ops, surfaces
+from torchgd.descent import Path, minimize
 from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, RuleError, State
 from torchgd.explanation import explain
@@ -20,21 +21,58 @@ from torchgd.optimizers.lion import Lion
 from torchgd.optimizers.momentum import Momentum
 from torchgd.optimizers.nadam import NAdam
 from torchgd.optimizers.nag import NAG
+from torchgd.optimizers.newton import Newton
 from torchgd.optimizers.normalized import NormalizedGD
 from torchgd.optimizers.radam import RAdam
 from torchgd.optimizers.rmsprop import RMSprop
 from torchgd.optimizers.rprop import Rprop
 from torchgd.optimizers.sgd import SGD
 from torchgd.options import Options
+from torchgd.scaling import MinMax, ZScore
+from torchgd.training import History, fit
 
 if TYPE_CHECKING:
     from torchgd import plot as plot
 
 __all__ = [
-    "ASGD", "LBFGS", "NAG", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax",
-    "FusedOptimizer", "Group", "Lion", "Momentum", "Muon", "NAdam", "NormalizedGD", "Optimizer",
-    "Options", "RAdam", "RMSprop", "Rprop", "RuleError", "SparseAdam", "State", "Value", "explain",
-    "ops", "swa_utils",
+    "ASGD",
+    "LBFGS",
+    "NAG",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "FusedOptimizer",
+    "Group",
+    "History",
+    "Lion",
+    "MinMax",
+    "Momentum",
+    "Muon",
+    "NAdam",
+    "Newton",
+    "NormalizedGD",
+    "Optimizer",
+    "Options",
+    "Path",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "RuleError",
+    "SparseAdam",
+    "State",
+    "Value",
+    "ZScore",
+    "explain",
+    "fit",
+    "lr_scheduler",
+    "minimize",
+    "ops",
+    "surfaces",
+    "swa_utils",
 ]  # fmt: skip
 
 

@@ -70,7 +70,7 @@ def contenders(
         found["torch foreach"] = torchs(rule, foreach=True)
     if "fused" in rivals and "fused" in inspect.signature(torchs(rule)).parameters:
         found["torch fused"] = torchs(rule, fused=True)
-    if "compiled" in rivals:
+    if "compiled" in rivals and rule not in NOT_IN_TORCH:
         found[COMPILED] = partial(_compiled, torchs(rule))
     for library, (its_device, lookup) in _LIBRARIES.items():
         wanted = library in rivals and device == its_device and importlib.util.find_spec(library)

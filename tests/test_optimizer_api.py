@@ -59,7 +59,7 @@ def test_momentum_can_be_turned_on_and_off(backend):
         pair.assert_agree()
 
 
-def test_changing_numbers_neither_replans_nor_retraces(backend, monkeypatch):
+def test_new_numbers_and_addresses_neither_replan_nor_retrace(backend, monkeypatch):
     optimizer = backend.make("AdamW", backend.params(9, 3), max_grad_norm=1.0)
     give_gradients(optimizer)
     optimizer.step()
@@ -68,7 +68,7 @@ def test_changing_numbers_neither_replans_nor_retraces(backend, monkeypatch):
     optimizer.param_groups[0].update(lr=0, betas=(0.1, 0.2), weight_decay=0, max_grad_norm=3.0)
     first, second = optimizer.param_groups[0]["params"]
     give_gradients(optimizer)
-    first.grad = None
+    first.grad, second.data = None, second.data.clone()
     optimizer.step()
     assert (optimizer.state[first]["step"], optimizer.state[second]["step"]) == (1, 2)
 

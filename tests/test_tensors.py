@@ -191,6 +191,17 @@ def test_overlapping_parameters_step_in_turn(backend):
     assert [r.backend for r in torchgd.explain(ours)] == ["eager", "eager", backend.name, "eager"]
 
 
+def test_a_move_onto_another_parameter_is_noticed(backend):
+    a, b = backend.params(3000, 3000)
+    optimizer = backend.make("SGD", [a, b], lr=1.0)
+    a.grad, b.grad = torch.ones_like(a), torch.ones_like(b)
+    optimizer.step()
+    a.data = b.data = torch.zeros_like(a)
+    optimizer.step()
+    assert (a == -2).all()
+    assert {batch.slots[0].backend for batch in optimizer._stepper._plan.batches} == {"eager"}
+
+
 def test_a_gradient_inside_a_parameter_is_read_before_it_is_written(backend):
     if backend.name == "eager":
         pytest.skip("nothing runs at the same time")

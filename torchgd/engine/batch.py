@@ -6,12 +6,12 @@ A batch keeps no gradient or state alive and trusts no address: it fetches and c
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from itertools import chain, compress
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, ne
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchgd.engine import memory, sharding
+from torchgd.engine import memory, sharding, signals
 from torchgd.engine.slot import Slot
 
 States = Mapping[Tensor, Mapping[str, Any]]
@@ -21,6 +21,10 @@ grad_of, address_of = attrgetter("grad"), Tensor.data_ptr
 
 class Stale(Exception):
     """Something that the plan was made for has changed."""
+
+
+class Moved(Exception):
+    """Tensors of the planned forms lie at other addresses, as after `p.data = ...`."""
 
 
 class Work(NamedTuple):
@@ -44,6 +48,7 @@ class Batch(ABC):
         numbers = self.program.reads.numbers
         self.group_offsets = {id(group): i * len(numbers) for i, group in enumerate(self.groups)}
         self._sequences = {name for name, index in numbers if index is not None}
+        self.signals_device = signals.home(self.device)
         self.shard_groups = sharding.shard_groups(first.param)
         self._sharded = sharding.is_sharded(first.param)
         self._getters = [itemgetter(entry.name) for entry in self.program.entries]
@@ -53,25 +58,34 @@ class Batch(ABC):
         self._watched = None if all(plain) else plain
         watched = list(compress(tensors, plain))
         self._same_form = memory.watch(watched)
-        self._addresses = list(map(address_of, watched))
+        self.addresses = list(map(address_of, watched))
+        self.extents = list(map(memory.extent, watched))
         # Gradients are new tensors on most steps. One of a form seen before needs no second look.
         self._all_seen: Callable[..., bool] = _unseen
         self._seen: list[Callable[..., bool]] = [_unseen] * len(slots)
 
     def gather(self, states: States) -> Work:
-        try:
-            tensors = self._fetch(states)
-        except (KeyError, TypeError):
-            raise Stale from None
-        watched = tensors if self._watched is None else list(compress(tensors, self._watched))
-        if not self._same_form(*watched) or list(map(address_of, watched)) != self._addresses:
-            raise Stale
+        tensors, watched = self._fetch_as_planned(states)
+        if list(map(address_of, watched)) != self.addresses:
+            raise Moved
         grads = list(map(grad_of, self.params))
         if self._sharded:
             grads = list(map(_local_gradient, self.slots, grads))
         if self._all_seen(*grads):
             return Work(grads, tensors, self.params)
         return Work(grads, tensors, self._look_at(grads, tensors))
+
+    def read_addresses(self, states: States) -> None:
+        _, watched = self._fetch_as_planned(states)
+        addresses = list(map(address_of, watched))
+        moved = compress(watched, map(ne, addresses, self.addresses))
+        if not all(map(memory.fits_storage, moved)):
+            raise Stale
+        self.addresses = addresses
+
+    @abstractmethod
+    def settle(self, written: memory.Regions) -> None:
+        """Take up `addresses`, given all the memory that the whole step writes."""
 
     def read_options(self) -> bool:
         """Read the groups' numbers, and say whether any can change in place, unnoticed."""
@@ -98,7 +112,7 @@ class Batch(ABC):
     def sum_squares(self, work: Work) -> Tensor: ...
 
     @abstractmethod
-    def update(self, work: Work, signals: Tensor | None) -> None: ...
+    def update(self, work: Work, step_signals: Tensor | None) -> None: ...
 
     def _fetch(self, states: States) -> list[Tensor]:
         tensors = self.params.copy()
@@ -107,6 +121,17 @@ class Batch(ABC):
             for getter in self._getters:
                 tensors += map(getter, entries)
         return list(map(sharding.local, tensors)) if self._sharded else tensors
+
+    def _fetch_as_planned(self, states: States) -> tuple[list[Tensor], list[Tensor]]:
+        """All the tensors, and the plain ones among them, whose forms have just been checked."""
+        try:
+            tensors = self._fetch(states)
+        except (KeyError, TypeError):
+            raise Stale from None
+        watched = tensors if self._watched is None else list(compress(tensors, self._watched))
+        if not self._same_form(*watched):
+            raise Stale
+        return tensors, watched
 
     def _look_at(self, grads: list[Any], tensors: list[Tensor]) -> list[Tensor]:
         """Check the gradients one by one, replace those that need it, and say which are there."""

@@ -29,6 +29,9 @@ class EagerBatch(Batch):
         self._sparse_columns = [column for column, entry in entries if entry.follows_gradient]
         self._differentiable = bool(slots[0].group.get("differentiable"))
 
+    def settle(self, written: memory.Regions) -> None:
+        """torch's operations find the tensors themselves."""
+
     def set_options(self, numbers: list[Any], tensors: dict[int, Tensor]) -> None:
         self._numbers = numbers
 
@@ -44,7 +47,7 @@ class EagerBatch(Batch):
 
     @torch.no_grad()
     def sum_squares(self, work: Work) -> Tensor:
-        device = signals.home(self.device)
+        device = self.signals_device
         grads = (
             g if g.layout == torch.strided else sparse.values(g)
             for g in work.grads
@@ -52,7 +55,7 @@ class EagerBatch(Batch):
         )
         rows = [{GRAD: _real(grad).to(device)} for grad in grads]
         evaluation = Evaluation(signals.squares(self.program.formats.grad))
-        sums = torch.zeros(signals.SUMS, dtype=torch.float64, device=device)
+        sums = torch.zeros(signals.SIGNALS, dtype=torch.float64, device=device)
         for portion, _ in self._portions(rows):
             for effect, values in evaluation.results(portion):
                 sums[effect.detail] += torch.stack([value.sum() for value in values]).sum()
@@ -117,7 +120,9 @@ class EagerBatch(Batch):
             for store, values in evaluation.results(portion, start):
                 targets = [view_as(row[store.detail], store.dtype) for row in portion]
                 if skip is not None:
-                    values = list(map(partial(torch.where, skip), targets, values))
+                    values = [
+                        old.where(skip, new) for old, new in zip(targets, values, strict=True)
+                    ]
                 _copy(targets, values)
 
     def _portions(self, rows: list[Any]) -> Iterator[tuple[list[Row], int]]:

@@ -14,7 +14,7 @@ from torchgd.engine.table import ABSENT, GRAD, GROUP, IS_NEW, NUMEL, PARAM, SEED
 
 
 class KernelBatch(Batch):
-    def __init__(self, slots: list[Slot], states: States, written: memory.Regions) -> None:
+    def __init__(self, slots: list[Slot], states: States) -> None:
         super().__init__(slots, states)
         # Numba and Triton are slow to import, so each waits until a step needs it.
         launcher = import_module(f"torchgd.engine.backends.{slots[0].backend}_launch").Launcher
@@ -27,11 +27,9 @@ class KernelBatch(Batch):
         rows[:, GROUP] = [self.group_offsets[id(slot.group)] for slot in slots]
         rows[:, SEED] = [slot.index for slot in slots]
         rows[:, IS_NEW] = [slot.is_new for slot in slots]
-        rows[:, PARAM:] = np.reshape(self._addresses, (-1, count)).T
         self._launcher = launcher(program, self._table, self.device)
 
-        self._written = written
-        self._grad_column, self._grad_addresses = rows[:, GRAD], list[int]()
+        self._grad_column = rows[:, GRAD]
         self._grad_sizes = rows[:, NUMEL] * program.formats.grad.itemsize
         per_element = [True, *(entry.per_element for entry in program.entries)]
         self._staged = [
@@ -40,6 +38,10 @@ class KernelBatch(Batch):
             if per_element[position // count]
             and not memory.lies_as(tensor, slots[position % count].strides)
         ]
+
+    def settle(self, written: memory.Regions) -> None:
+        self._table.rows[:, PARAM:] = np.reshape(self.addresses, (-1, len(self.slots))).T
+        self._written, self._grad_addresses = written, list[int]()
 
     def set_options(self, numbers: list[Any], tensors: dict[int, Tensor]) -> None:
         if tensors:
@@ -64,11 +66,11 @@ class KernelBatch(Batch):
     def sum_squares(self, work: Work) -> Tensor:
         return self._launcher.sum_squares()
 
-    def update(self, work: Work, signals: Tensor | None) -> None:
+    def update(self, work: Work, step_signals: Tensor | None) -> None:
         if self._staged:
-            self._update_through_copies(work, signals)
+            self._update_through_copies(work, step_signals)
         else:
-            self._launcher.update(signals)
+            self._launcher.update(step_signals)
 
     def _point_at(self, grads: list[Tensor], addresses: list[int]) -> None:
         self._grad_addresses, self._table.changed = [], True
@@ -85,7 +87,7 @@ class KernelBatch(Batch):
             self._grad_column[i] = grads[i].data_ptr()
 
     @torch.no_grad()
-    def _update_through_copies(self, work: Work, signals: Tensor | None) -> None:
+    def _update_through_copies(self, work: Work, step_signals: Tensor | None) -> None:
         pairs = []
         for column, i in self._staged:
             if work.grads[i] is not None:
@@ -94,6 +96,6 @@ class KernelBatch(Batch):
                 self._table.rows[i, PARAM + column] = copy.data_ptr()
                 pairs.append((tensor, copy))
         self._table.changed = True
-        self._launcher.update(signals)
+        self._launcher.update(step_signals)
         for tensor, copy in pairs:
             tensor.copy_(copy)

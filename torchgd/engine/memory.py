@@ -1,6 +1,6 @@
 """Where a tensor's elements lie, and whether a kernel may touch them through its address."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ def extent(tensor: Tensor) -> int:
 
 def fits_storage(tensor: Tensor) -> bool:
     end = tensor.storage_offset() * tensor.itemsize + extent(tensor)
-    return tensor.numel() == 0 or end <= tensor.untyped_storage().nbytes()
+    return tensor.numel() == 0 or int(end) <= tensor.untyped_storage().nbytes()
 
 
 def fault_of(tensor: Tensor) -> str | None:
@@ -74,11 +74,11 @@ def watch(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 class Regions:
-    """The address ranges of some plain tensors."""
+    """The address ranges of some tensors."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        starts = np.array([NULL_PAGES[0], *map(Tensor.data_ptr, tensors)], np.int64)
-        sizes = np.array([NULL_PAGES[1], *map(extent, tensors)], np.int64)
+    def __init__(self, addresses: Iterable[int], extents: Iterable[int]) -> None:
+        starts = np.array([NULL_PAGES[0], *addresses], np.int64)
+        sizes = np.array([NULL_PAGES[1], *extents], np.int64)
         occupied = np.flatnonzero(sizes)
         self._order = occupied[np.argsort(starts[occupied], kind="stable")]
         self._starts = np.append(starts[self._order], np.iinfo(np.int64).max)

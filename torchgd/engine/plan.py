@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, MutableMapping
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgd.engine import memory, sharding
-from torchgd.engine.batch import Batch, Stale, States, Work, grad_of
+from torchgd.engine.batch import Batch, Moved, Stale, States, Work, grad_of
 from torchgd.engine.eager_batch import EagerBatch
 from torchgd.engine.kernel_batch import KernelBatch
 from torchgd.engine.slot import Context, Groups, Slot, find_program, parameters
@@ -34,7 +35,9 @@ def survey(
             if has_grad or everything or not (slot.lacks_state or slot.has_sparse_state):
                 slots.append(slot)
     written = [(slot, t) for slot in slots for t in slot.written(states.get(slot.param, {}))]
-    for position in memory.Regions([tensor for _, tensor in written]).overlapping():
+    tensors = [tensor for _, tensor in written]
+    regions = memory.Regions(map(Tensor.data_ptr, tensors), map(memory.extent, tensors))
+    for position in regions.overlapping():
         written[position][0].mark_overlapping()
     return slots
 
@@ -57,6 +60,8 @@ class Plan:
                     self._changes.setdefault(slot.param, {}).update(changes)
                     self._draft[slot.param].update(changes)
         self.batches = _batches(slots, self._draft)
+        self._settle()
+        self._has_overlaps = any(slot.overlaps for slot in slots)
         self.creates_state = any(slot.lacks_state for slot in slots)
         self.is_single_use = any(slot.is_new and slot.program.reads_is_new for slot in slots)
         self.on_cuda = any(batch.device.type == "cuda" for batch in self.batches)
@@ -81,7 +86,14 @@ class Plan:
         if self._volatile or self._numbers.changed():
             self._read_options()
         states = self._draft or states
-        return [batch.gather(states) for batch in self.batches]
+        try:
+            return [batch.gather(states) for batch in self.batches]
+        except Moved:
+            for batch in self.batches:
+                batch.read_addresses(states)
+            if self._has_overlaps or self._settle().overlapping():
+                raise Stale from None
+            return [batch.gather(states) for batch in self.batches]
 
     def commit(self, states: MutableMapping[Tensor, Any]) -> None:
         for param, changes in self._changes.items():
@@ -91,6 +103,15 @@ class Plan:
     @property
     def is_committed(self) -> bool:
         return not self._changes
+
+    def _settle(self) -> memory.Regions:
+        written = memory.Regions(
+            chain.from_iterable(batch.addresses for batch in self.batches),
+            chain.from_iterable(batch.extents for batch in self.batches),
+        )
+        for batch in self.batches:
+            batch.settle(written)
+        return written
 
     def _read_options(self) -> None:
         self._volatile = False
@@ -139,6 +160,5 @@ def _batches(slots: list[Slot], states: States) -> list[Batch]:
         turn = slot.index if slot.overlaps else None
         place = (slot.param.device, sharding.placement(slot.param))
         together[slot.backend, slot.program, place, turn].append(slot)
-    written = memory.Regions([t for slot in slots for t in slot.written(states[slot.param])])
-    kernels = [KernelBatch(s, states, written) for s in together.values() if not s[0].obstacle]
+    kernels = [KernelBatch(s, states) for s in together.values() if not s[0].obstacle]
     return [*kernels, *(EagerBatch(s, states) for s in together.values() if s[0].obstacle)]

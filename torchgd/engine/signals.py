@@ -15,7 +15,7 @@ from torchgd.ops import sqrt, where
 # Squares of narrower gradients always fit float64. Squares of float64 gradients may not, so
 # they are also summed scaled down and scaled up.
 NARROW, WIDE, SHRUNK, GROWN, GRAD_SCALE, FOUND_INF = range(6)
-SUMS, SIGNALS = 4, 6
+SIGNALS = 6
 DOWN, UP = 2.0**-600, 2.0**600
 
 

@@ -54,10 +54,7 @@ class Stepper:
                     return
             plan.commit(states)
             for batch, work in zip(plan.batches, works, strict=True):
-                figures = self._signals
-                batch.update(
-                    work, None if figures is None else figures.to(signals.home(batch.device))
-                )
+                batch.update(work, _on(batch.signals_device, self._signals))
                 torch.autograd.graph.increment_version(work.stepped)
             self._plan = None if plan.is_single_use else plan
 
@@ -83,31 +80,30 @@ class Stepper:
             )
 
     def _measure(self, plan: Plan, works: list[Work], grad_scale: Any, found_inf: Any) -> Tensor:
-        figures = torch.zeros(signals.SIGNALS, dtype=torch.float64, device=self._home(plan))
+        device = plan.batches[0].signals_device if plan.batches else torch.device("cpu")
+        if self.norm_group is not None and not plan.batches:
+            device = sharding.collective_device(self.norm_group)
+        sums: dict[sharding.ShardGroups, Tensor] = {}
         if plan.needs_norm:
             self.check_norm_is_global()
-            sums: dict[sharding.ShardGroups, Tensor] = {(): figures[: signals.SUMS]}
             for batch, work in zip(plan.batches, works, strict=True):
-                part = batch.sum_squares(work).to(figures.device)
-                sums[batch.shard_groups] = sums.get(batch.shard_groups, 0) + part
-            figures[: signals.SUMS] = sharding.sum_over_processes(sums, self.norm_group)
+                part, key = _on(device, batch.sum_squares(work)), batch.shard_groups
+                sums[key] = sums[key] + part if key in sums else part
+        if () not in sums:
+            sums[()] = torch.zeros(signals.SIGNALS, dtype=torch.float64, device=device)
+        figures = sharding.sum_over_processes(sums, self.norm_group if plan.needs_norm else None)
         if plan.guards.loss_scaled:
-            for position, figure, default in (
-                (signals.GRAD_SCALE, grad_scale, 1),
-                (signals.FOUND_INF, found_inf, 0),
-            ):
-                if isinstance(figure, Tensor):
-                    figures[position].copy_(sharding.local(figure).reshape(()))
-                else:
-                    figures[position].fill_(default if figure is None else figure)
+            _put(figures[signals.GRAD_SCALE], 1 if grad_scale is None else grad_scale)
+            _put(figures[signals.FOUND_INF], 0 if found_inf is None else found_inf)
         return figures
 
-    def _home(self, plan: Plan) -> torch.device:
-        if plan.batches:
-            return signals.home(plan.batches[0].device)
-        if self.norm_group is not None:
-            return sharding.collective_device(self.norm_group)
-        return torch.device("cpu")
+
+def _on(device: torch.device, figures: Any) -> Any:
+    return figures if figures is None or figures.device == device else figures.to(device)
+
+
+def _put(cell: Tensor, figure: Tensor | float) -> None:
+    cell.fill_(sharding.local(figure).reshape(()) if isinstance(figure, Tensor) else figure)
 
 
 def _check_capturable(plan: Plan) -> None:

@@ -1,7 +1,7 @@
 """Runs code with torch's own operations, for tensors that no kernel can take."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -11,7 +11,7 @@ from torchgd.engine.code import Code, Instruction, linearize
 from torchgd.engine.graph import Value
 
 # For each table column, a tensor: of one parameter, or of a slice of it.
-Row: TypeAlias = Mapping[int, Tensor]
+Row: TypeAlias = dict[int, Tensor]
 
 FOREACH = {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "sign", "maximum", "minimum", "lerp"}
 OPERATORS: dict[str, Callable[..., Any]] = {

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from torchgd.engine.code import Code, Instruction
+
+intrinsic: Any = extending.intrinsic  # its type stubs keep the context argument in the signature
 
 WORD, DOUBLE = ir.IntType(64), ir.DoubleType()
 TYPES = {

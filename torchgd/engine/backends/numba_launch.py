@@ -36,12 +36,11 @@ class Launcher:
     def sum_squares(self) -> Tensor:
         self._squares.scratch.fill(0)
         self._squares.run(0)
-        with np.errstate(over="ignore"):
-            return torch.from_numpy(self._squares.scratch.sum(0))
+        return torch.from_numpy(np.einsum("ij->j", self._squares.scratch))  # sum warns of overflow
 
     @cached_property
     def _squares(self) -> "Pass":
-        sums = np.zeros((len(self._table.owners), signals.SUMS))
+        sums = np.zeros((len(self._table.owners), signals.SIGNALS))
         code = signals.squares(self._program.formats.grad)
         return Pass((), code, self._table, sums, per_chunk=True)
 

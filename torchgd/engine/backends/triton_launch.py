@@ -45,10 +45,27 @@ def sweep_constants(program: Program, code: Code) -> dict[str, Any]:
         "MASKED": lower(code, "masked"),
         "COLUMNS": sum(1 << column for column in columns),
         "WIDTH": program.width,
-        "SCRATCH_WIDTH": signals.SUMS if sums else count(program.kernel_code[0], "keep"),
+        "SCRATCH_WIDTH": signals.SIGNALS if sums else count(program.kernel_code[0], "keep"),
         "SCRATCH_PER_CHUNK": sums,
         "BLOCK": CHUNK,
     }
+
+
+class Launch:
+    """A kernel with its grid and constants. Only the first call pays for Triton's look-up."""
+
+    def __init__(self, kernel: Any, blocks: int, constants: dict[str, Any]) -> None:
+        self._kernel, self._grid, self.constants = kernel, (blocks, 1, 1), constants
+        self._constants_in_order = [constants[n] for n in kernel.arg_names if n in constants]
+        self._direct: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._direct is not None:
+            self._direct(*arguments, *self._constants_in_order)
+            return
+        compiled = self._kernel[self._grid](*arguments, **self.constants, **OPTIONS)
+        if compiled is not None:  # the interpreter compiles nothing
+            self._direct = compiled[self._grid]
 
 
 class Launcher:
@@ -58,8 +75,9 @@ class Launcher:
 
     def __init__(self, program: Program, table: Table, device: torch.device) -> None:
         self._program, self._table, self._device = program, table, device
-        self._prepare = prepare_constants(program)
-        self._update = sweep_constants(program, program.kernel_code[1])
+        blocks = triton.cdiv(len(table.rows), ROWS_PER_BLOCK)
+        self._prepare = Launch(triton_kernel.prepare, blocks, prepare_constants(program))
+        self._update = self._sweep(program.kernel_code[1])
         self._on_gpu = device.type == "cuda"
         self._guard = device.index if self._on_gpu else -1
         self._stream: int | None = None
@@ -74,7 +92,6 @@ class Launcher:
                 self._table.numbers[position] = option.item()
 
     def update(self, step_signals: Tensor | None) -> None:
-        row_count, chunks = len(self._table.rows), len(self._table.owners)
         with torch.cuda.device(self._guard):
             rows, owners, scratch = self._tables()
             if self._options:
@@ -82,22 +99,23 @@ class Launcher:
                 sources = [option.detach().reshape(()) for option in self._options.values()]
                 torch._foreach_copy_([numbers[position] for position in self._options], sources)
             step_signals = scratch if step_signals is None else step_signals
-            triton_kernel.prepare[(triton.cdiv(row_count, ROWS_PER_BLOCK),)](
-                rows, step_signals, scratch, row_count, **self._prepare, **OPTIONS
-            )
-            triton_kernel.sweep[(chunks,)](rows, owners, scratch, **self._update, **OPTIONS)
+            self._prepare(rows, step_signals, scratch, len(self._table.rows))
+            self._update(rows, owners, scratch)
 
     def sum_squares(self) -> Tensor:
-        chunks = len(self._table.owners)
         with torch.cuda.device(self._guard):
             rows, owners, _ = self._tables()
-            sums = rows.new_zeros((chunks, signals.SUMS), dtype=torch.float64)
-            triton_kernel.sweep[(chunks,)](rows, owners, sums, **self._squares, **OPTIONS)
+            sums = rows.new_zeros((len(owners), signals.SIGNALS), dtype=torch.float64)
+            self._squares(rows, owners, sums)
             return sums.sum(0)
 
     @cached_property
-    def _squares(self) -> dict[str, Any]:
-        return sweep_constants(self._program, signals.squares(self._program.formats.grad))
+    def _squares(self) -> Launch:
+        return self._sweep(signals.squares(self._program.formats.grad))
+
+    def _sweep(self, code: Code) -> Launch:
+        constants = sweep_constants(self._program, code)
+        return Launch(triton_kernel.sweep, len(self._table.owners), constants)
 
     def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, the chunks' owners and room for coefficients, ready on the current stream."""
@@ -106,7 +124,7 @@ class Launcher:
             # A graph gets tables of its own, which later steps cannot change.
             self._stream = None
             return self._upload(table.buffer, _captured), *self._fixed_tables(_captured)
-        stream = torch.cuda.current_stream().cuda_stream if self._on_gpu else 0
+        stream = torch._C._cuda_getCurrentRawStream(self._guard) if self._on_gpu else 0
         if stream != self._stream:
             self._stream, self._fixed, table.changed = stream, self._fixed_tables([]), True
         if table.changed:
@@ -114,7 +132,7 @@ class Launcher:
         return self._rows, *self._fixed
 
     def _fixed_tables(self, keep: list[Any]) -> tuple[Tensor, Tensor]:
-        shape = (len(self._table.rows), self._prepare["SCRATCH_WIDTH"])
+        shape = (len(self._table.rows), self._prepare.constants["SCRATCH_WIDTH"])
         scratch = torch.empty(shape, dtype=torch.float64, device=self._device)
         return self._upload(self._table.owners, keep), scratch
 

@@ -43,7 +43,8 @@ class _Scaler(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Scale a batch or one sample. Integer input gives torch's default floating dtype."""
         offset, scale = self._fitted_to(x)
-        return ((x - offset) / scale).to(_result_dtype(x))
+        numbers = x.byte() if x.dtype == torch.bool else x
+        return ((numbers - offset) / scale).to(_result_dtype(x))
 
     def inverse(self, x: Tensor) -> Tensor:
         """Undo the scaling."""

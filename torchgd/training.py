@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice, pairwise, repeat
 from typing import Any, Literal, TypeVar
 
@@ -27,6 +28,7 @@ Data = Batch | Dataset[Any] | Iterable[Any]
 LossFn = Callable[[Any, Tensor], Tensor]
 
 _BLOW_UP_FACTOR = 1e6
+_GATHERED_ELEMENTS = 1 << 14
 _STEPS_BETWEEN_GPU_READS = 64
 
 
@@ -166,43 +168,55 @@ class _Batches:
 
     def __init__(self, data: Any, size: int, device: torch.device, *, shuffle: bool) -> None:
         if type(data) is TensorDataset:  # Indexing its tensors beats collating its samples.
-            data = _as_batch(data.tensors)
-        elif isinstance(data, tuple | list) and data and hasattr(data[0], "shape"):
-            data = _as_batch(tuple(map(torch.as_tensor, data)))
+            data = data.tensors
+        if _is_pair(data):
+            data = _as_batch([torch.as_tensor(part).detach() for part in data])
         elif isinstance(data, Tensor | dict) or not isinstance(data, Dataset | Iterable):
             raise TypeError(
                 "Expected (inputs, targets), a Dataset, a DataLoader or a stream of samples, "
                 f"got {type(data).__name__}"
             )
+        if not _is_stream(data) and len(data[0] if _is_pair(data) else data) == 0:
+            raise ValueError("The data holds no samples")
         self.data, self.size, self.device, self.shuffle = data, size, device, shuffle
 
     def __iter__(self) -> Iterator[Batch]:
-        for inputs, targets in self._batches():
-            yield inputs.to(self.device), targets.to(self.device)
+        if _is_pair(self.data):
+            return self._shuffled(*self.data) if self.shuffle else self._moved(self._slices)
+        return self._moved(map(_as_batch, self._collated()))
 
-    def _batches(self) -> Iterator[Batch]:
+    def _moved(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        return ((inputs.to(self.device), targets.to(self.device)) for inputs, targets in batches)
+
+    @cached_property
+    def _slices(self) -> list[Batch]:
+        return list(self._split(*self.data))
+
+    def _split(self, inputs: Tensor, targets: Tensor) -> Iterator[Batch]:
+        return zip(inputs.split(self.size), targets.split(self.size), strict=True)
+
+    def _shuffled(self, inputs: Tensor, targets: Tensor) -> Iterator[Batch]:
+        # Small batches are gathered many at a time, as each gather has a fixed cost.
+        batch_elements = self.size * (inputs[0].numel() + targets[0].numel())
+        block = self.size * max(1, _GATHERED_ELEMENTS // batch_elements)
+        for picks in torch.randperm(len(inputs)).to(inputs.device).split(block):
+            gathered = (t.index_select(0, picks.to(t.device)) for t in (inputs, targets))
+            yield from self._split(*(t.to(self.device) for t in gathered))
+
+    def _collated(self) -> Iterable[Any]:
         data = self.data
-        if isinstance(data, tuple) and data and isinstance(data[0], Tensor):
-            return self._slices(*data)
         if isinstance(data, DataLoader):
-            return map(_as_batch, data)
+            return data
         samples = iter(data) if _is_stream(data) else (data[i] for i in self._order(len(data)))
-        groups = iter(lambda: list(islice(samples, self.size)), [])
-        return (_as_batch(default_collate(group)) for group in groups)
-
-    def _slices(self, inputs: Tensor, targets: Tensor) -> Iterator[Batch]:
-        starts = range(0, len(inputs), self.size)
-        if not self.shuffle:
-            return ((inputs[i : i + self.size], targets[i : i + self.size]) for i in starts)
-        order = torch.randperm(len(inputs)).to(inputs.device)
-        picks = (order[i : i + self.size] for i in starts)
-        return (
-            (inputs.index_select(0, pick), targets.index_select(0, pick.to(targets.device)))
-            for pick in picks
-        )
+        return map(default_collate, iter(lambda: list(islice(samples, self.size)), []))
 
     def _order(self, length: int) -> Iterable[int]:
         return torch.randperm(length).tolist() if self.shuffle else range(length)
+
+
+def _is_pair(data: Any) -> bool:
+    """Whether ``data`` is whole tensors or arrays, rather than a list of samples."""
+    return isinstance(data, tuple | list) and len(data) > 0 and hasattr(data[0], "shape")
 
 
 def _is_stream(data: Any) -> bool:
@@ -250,9 +264,12 @@ class _Tally:
 
     def add(self, loss: Tensor, samples: int) -> None:
         self.steps += 1
-        self.unread.append((loss.detach(), samples))
+        if loss.is_cpu:
+            self._count(loss.item(), samples)
+            return
         # Reading a loss off a GPU stalls its queue, so only the first step and a few others do.
-        if loss.is_cpu or self.steps % _STEPS_BETWEEN_GPU_READS == 1:
+        self.unread.append((loss.detach(), samples))
+        if self.steps % _STEPS_BETWEEN_GPU_READS == 1:
             self._read()
 
     def loss(self) -> float:
@@ -263,12 +280,14 @@ class _Tally:
 
     def _read(self) -> None:
         for loss, samples in self.unread:
-            value = loss.item()
-            if not math.isfinite(value):
-                raise FloatingPointError(self._not_finite(value))
-            self.total += value if self.sums else value * samples
-            self.samples += samples
+            self._count(loss.item(), samples)
         self.unread.clear()
+
+    def _count(self, value: float, samples: int) -> None:
+        if not math.isfinite(value):
+            raise FloatingPointError(self._not_finite(value))
+        self.total += value if self.sums else value * samples
+        self.samples += samples
 
     def _not_finite(self, value: float) -> str:
         advice = "check the data and the model for NaN or inf."
@@ -283,6 +302,9 @@ class _Objective:
     def __init__(self, model: nn.Module, loss_fn: LossFn, optimizer: Optimizer) -> None:
         self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
         self.sums = self._setting("reduction", "mean") == "sum"
+        function = getattr(loss_fn, "func", loss_fn)
+        self.by_class = isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss)
+        self.by_class |= function in (cross_entropy, nll_loss)
 
     def step(self, samples: Batch | _Batches, tally: _Tally) -> None:
         backward = not isinstance(self.optimizer, Newton)  # Newton differentiates the loss itself.
@@ -304,21 +326,24 @@ class _Objective:
 
     def over(self, chunks: _Batches, *, backward: bool) -> Tensor:
         """Return the loss that one batch of all the chunks would give, and its gradient too."""
-        total: Tensor | float = 0.0
+        total: Tensor | None = None
         first_count = shares = 0.0
         for inputs, targets in chunks:
             if not (count := self._terms(targets)):
                 continue
             # The total count is known only at the end; the first keeps 16-bit values in range.
             first_count = first_count or count
-            share = count / first_count
-            loss = self._of_batch(inputs, targets) * share
+            shares += count / first_count
+            loss = self._of_batch(inputs, targets)
+            if count != first_count:
+                loss = loss * (count / first_count)
             if backward:
                 loss.backward()
                 loss = loss.detach()
-            total = total + loss.to(torch.promote_types(loss.dtype, torch.float32))
-            shares += share
-        if not isinstance(total, Tensor):
+            if loss.itemsize < 4:
+                loss = loss.float()
+            total = loss if total is None else total + loss
+        if total is None:
             raise ValueError("The data gave no samples")
         if self.sums or shares == 1:
             return total
@@ -338,11 +363,8 @@ class _Objective:
         """What the loss divides by. Class losses count class weights and skip ignored targets."""
         if self.sums:
             return 1
-        function = getattr(self.loss_fn, "func", self.loss_fn)
-        by_class = isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss)
-        by_class |= function in (cross_entropy, nll_loss)
-        if not by_class or targets.is_floating_point():
-            return len(targets)
+        if not self.by_class or targets.is_floating_point():
+            return targets.shape[0]
         labels = targets[targets != self._setting("ignore_index", -100)]
         weight = self._setting("weight", None)
         return len(labels) if weight is None else weight[labels.long()].sum().item()

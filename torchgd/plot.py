@@ -1,5 +1,6 @@
 """Pictures of descent. Each function draws on the axes it is given, or on new ones."""
 
+import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
@@ -13,23 +14,25 @@ try:
     import matplotlib.pyplot as plt
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("torchgd.plot needs matplotlib: pip install matplotlib") from error
-from matplotlib.animation import FuncAnimation
+from matplotlib.animation import AbstractMovieWriter, FuncAnimation
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from mpl_toolkits.mplot3d import Axes3D
+from PIL import Image
 
 from torchgd.descent import Objective, Path
 from torchgd.surfaces import Limits, Surface
 from torchgd.training import History
 
-__all__ = ["colour", "contours", "losses", "race", "surface"]
+__all__ = ["GifWriter", "colour", "contours", "losses", "race", "surface"]
 
 Paths = Path | Sequence[Path] | Mapping[str, Path]
 Curve = History | Path | Tensor | Sequence[float]
 
-# The first seven are Okabe and Ito's colours and the rest mostly Paul Tol's. No palette keeps this
-# many apart for every reader, so the eight classic rules get the most distinct ones.
+# The first seven are Okabe and Ito's colours. The next three stay as far from them under simulated
+# protanopia, deuteranopia and tritanopia. The rest, mostly Paul Tol's, cannot all be told apart.
 _COLOURS = {
     "sgd": "#000000",
     "momentum": "#E69F00",
@@ -38,16 +41,16 @@ _COLOURS = {
     "adadelta": "#CC79A7",
     "rmsprop": "#56B4E9",
     "adam": "#0072B2",
-    "adamax": "#882255",
+    "adamax": "#663300",
+    "normalizedgd": "#DDCC77",
+    "newton": "#4411CC",
     "adamw": "#332288",
     "nadam": "#44AA99",
     "radam": "#AA4499",
     "asgd": "#999933",
     "rprop": "#CC6677",
-    "lion": "#DDCC77",
-    "normalizedgd": "#117733",
-    "newton": "#7755EE",
-    "lbfgs": "#663300",
+    "lion": "#882255",
+    "lbfgs": "#117733",
 }
 _NEUTRAL = "#777777"
 _SPARE_COLOURS = [_COLOURS[name] for name in ("adam", "momentum", "adagrad", "nag", "adadelta")]
@@ -106,6 +109,7 @@ def surface(
         ax.plot(*points.T, floor, linewidth=1, alpha=0.6, **style)
     ax.set(xlim=limits[0], ylim=limits[1], zlim=(floor, z.max()))
     ax.set(xlabel="θ₁", ylabel="θ₂", zlabel="loss")
+    ax.zaxis.labelpad = 8
     ax.set_zticks([tick for tick in ax.get_zticks() if floor / 4 + 0.75 * z.min() < tick < z.max()])
     ax.locator_params(axis="x", nbins=5)
     ax.locator_params(axis="y", nbins=5)
@@ -116,7 +120,7 @@ def surface(
 
 
 def losses(
-    curves: Curve | Sequence[Path] | Mapping[str, Curve],
+    curves: Curve | Sequence[History | Path] | Mapping[str, Curve],
     *,
     log: bool | None = None,
     ax: Axes | None = None,
@@ -124,8 +128,8 @@ def losses(
     """Draw loss curves. One that blows up leaves through the top, and does not set the scale.
 
     Args:
-        curves: a history, a path, a list of numbers, a list of paths, or a mapping from label
-            to any of the first three. A history's validation loss gets a curve of its own.
+        curves: a history, a path, a list of numbers, or a mapping from label to any of those;
+            or a list of histories or paths. A validation loss gets a curve of its own.
         log: whether the loss axis is logarithmic. By default it is, unless a loss is negative.
         ax: the axes to draw on.
     """
@@ -167,13 +171,14 @@ def race(
     """Animate paths over the contours of ``fn``, all at the same step.
 
     Early steps are the long ones, so the clock starts slowly and speeds up. Write the result
-    with ``.save("race.gif")``, or show it in a notebook with ``.to_jshtml()``. The other
-    arguments are those of :func:`contours`.
+    with ``.save("race.gif", writer=GifWriter())``, or show it in a notebook with ``.to_jshtml()``.
+    The other arguments are those of :func:`contours`.
     """
     labelled = _labelled_paths(paths)
     if not labelled or frames < 2 or fps <= 0:
         raise ValueError("race needs at least one path, at least 2 frames and a positive fps")
     ax, trails = _draw_map(fn, labelled, limits, ax)
+    _legend(ax, beside=True)  # Inside, it would jump about to dodge the moving lines.
     routes = [np.asarray(trail.get_xydata()) for trail in trails]
     clock = ax.text(0.02, 0.03, "", transform=ax.transAxes)
     last_step = max(len(path.points) for _, path in labelled) - 1
@@ -187,6 +192,43 @@ def race(
 
     steps = np.unique(np.round(last_step * np.linspace(0, 1, frames) ** 2).astype(int))
     return FuncAnimation(ax.figure, show, steps.tolist(), interval=1000 / fps)  # type: ignore[arg-type]
+
+
+class GifWriter(AbstractMovieWriter):
+    """Writes an animation as a small GIF that pauses on its last frame.
+
+    matplotlib's own writer gives each frame a palette, so the still background flickers and is
+    stored again and again. With one palette, a frame stores only what moved.
+    """
+
+    def __init__(self, fps: int = 15) -> None:
+        super().__init__(fps=fps)
+
+    def setup(self, fig: Figure, outfile: Any, dpi: float | None = None) -> None:
+        super().setup(fig, outfile, dpi)
+        self._frames: list[Image.Image] = []
+        fig.draw_without_rendering()
+        # Freeze the layout: redoing it for each frame is slow, and makes the axes creep.
+        with plt.rc_context({"figure.autolayout": False, "figure.constrained_layout.use": False}):
+            fig.set_layout_engine(None)
+
+    def grab_frame(self, **savefig_kwargs: Any) -> None:
+        pixels = io.BytesIO()
+        self.fig.savefig(pixels, format="rgba", dpi=self.dpi, **savefig_kwargs)
+        frame = Image.frombytes("RGBA", self.frame_size, pixels.getvalue())
+        self._frames.append(frame.convert("RGB"))
+
+    def finish(self) -> None:
+        if not self._frames:  # Drawing failed, and its error is on the way up.
+            return
+        # Greys are reserved, or the background would be tinted. The 256th entry stays free for
+        # the transparency that marks unchanged pixels.
+        greys = np.repeat([*range(0, 252, 4), 255], 3).tolist()
+        palette = self._frames[-1].quantize(255 - 64, Image.Quantize.MAXCOVERAGE)
+        palette.putpalette(greys + palette.getpalette())
+        first, *rest = (f.quantize(palette=palette, dither=Image.Dither.NONE) for f in self._frames)
+        milliseconds = [1000 / self.fps] * len(rest) + [1500]
+        first.save(self.outfile, save_all=True, append_images=rest, duration=milliseconds, loop=0)
 
 
 def _draw_map(
@@ -274,9 +316,9 @@ def _new_axes() -> Axes:
     return plt.subplots(layout="constrained")[1]
 
 
-def _legend(ax: Axes) -> None:
+def _legend(ax: Axes, *, beside: bool = False) -> None:
     """List a few labels inside the axes, and many beside them, where they hide nothing."""
-    if len(ax.get_legend_handles_labels()[1]) <= 4:
+    if not beside and len(ax.get_legend_handles_labels()[1]) <= 4:
         ax.legend(fontsize="small")
     else:
         ax.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

@@ -39,7 +39,7 @@ class Surface:
 beale = Surface(
     lambda x, y: (1.5 - x + x * y) ** 2 + (2.25 - x + x * y**2) ** 2 + (2.625 - x + x * y**3) ** 2,
     start=(1.0, 1.5),
-    limits=((-1.0, 4.0), (-1.5, 2.0)),
+    limits=((-1.0, 4.0), (-2.0, 2.0)),
     minima=((3.0, 0.5),),
 )
 """Beale's function: steep walls around a flat, curved valley."""

@@ -213,10 +213,10 @@ def test_the_layout_of_our_own_state_is_stable():
         saved = train(optimizer, 1).state_dict()
         assert saved["param_groups"][0]["state_dtype"] == "bfloat16"
         layouts[name] = {key: value.dtype for key, value in saved["state"][0].items()}
-    common = {"low_bits": torch.int16, "step": float32}
+    common = {"low_bits": torch.int32, "step": float32}
     assert layouts == {
         "Momentum": common | {"velocity": bfloat16},
         "NAG": common | {"velocity": bfloat16, "look_ahead": float32},
-        "NormalizedGD": {"low_bits": torch.int16},
+        "NormalizedGD": {"low_bits": torch.int32},
         "Lion": common | {"exp_avg": bfloat16},
     }

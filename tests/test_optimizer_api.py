@@ -245,3 +245,19 @@ def test_memory_does_not_grow_with_the_steps():
 
     warm = blocks_after(1000)
     assert blocks_after(100_000) - warm < 100
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("scope", ["global", "own"])
+def test_each_kind_of_hook_fires_alone_until_removed(scope, when):
+    optimizer, calls = torchgd.SGD([Parameter(torch.ones(1))]), []
+    if scope == "own":
+        register = getattr(optimizer, f"register_step_{when}_hook")
+    else:
+        register = getattr(
+            sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{when}_hook"
+        )
+    with register(lambda *arguments: calls.append(arguments[0])):
+        optimizer.step()
+    optimizer.step()
+    assert calls == [optimizer]

@@ -126,7 +126,7 @@ def test_bfloat16_weight_decay_is_not_lost(backend):
     backend.assert_serves(optimizer)
 
 
-def test_noise_differs_by_step_parameter_and_state_but_not_by_run(backend):
+def test_noise_differs_by_step_and_parameter_but_not_by_run(backend):
     def run():
         params = [filled(backend, 0, bfloat16) for _ in range(2)]
         optimizer = backend.make(Assign, params)
@@ -136,14 +136,12 @@ def test_noise_differs_by_step_parameter_and_state_but_not_by_run(backend):
                 p.grad_dtype = None
                 p.grad = torch.full((2000,), 1 + 2.0**-8, device=backend.device)
             optimizer.step()
-            outcomes += [
-                t.detach() > 1 for p in params for t in (p, optimizer.state[p]["assigned"])
-            ]
+            outcomes += [p.detach() > 1 for p in params]
         return torch.stack(outcomes)
 
     outcomes = run()
     assert torch.equal(outcomes, run())
-    assert len(outcomes.unique(dim=0)) == 8
+    assert len(outcomes.unique(dim=0)) == 4
 
 
 @halves

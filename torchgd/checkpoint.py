@@ -30,6 +30,10 @@ def with_plain_values(state_dict: StateDict) -> StateDict:
         group.pop("norm_group", None)  # ZeRO copies its constructor's arguments into the groups
         if isinstance(group.get("state_dtype"), torch.dtype):
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+    # Neither gloo nor NCCL can send int16, and a full state dict is gathered and scattered.
+    for key, state in state_dict.get("state", {}).items():
+        if isinstance(state, dict) and LOW_BITS in state:
+            state_dict["state"][key] = state | {LOW_BITS: state[LOW_BITS].int()}
     return state_dict
 
 
@@ -50,7 +54,7 @@ def master_weight(param: Tensor, state: Mapping[str, Any]) -> Tensor:
             for column, dtype in enumerate((storage.carrier(param.dtype), torch.int16))
         )
         code = linearize([Value("store", torch.float32, storage.join_master(weight, low_bits))])
-        row = dict(enumerate(map(sharding.local, (param, state[LOW_BITS]))))
+        row = dict(enumerate(map(sharding.local, (param, state[LOW_BITS].short()))))
         with torch.no_grad():
             [(_, [joined])] = Evaluation(code).results([row])
             sharding.local(master).copy_(joined)

@@ -14,6 +14,7 @@ from torchgd.engine.plan import survey
 from torchgd.engine.slot import Slot, find_program
 from torchgd.engine.stepper import Stepper
 from torchgd.engine.tracing import Group, Rule, State
+from torchgd.hooks import with_hooks_when_watched
 from torchgd.options import Options, check_options, turned_on
 
 
@@ -72,6 +73,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], Any]) -> Any: ...
 
+    @with_hooks_when_watched
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, after calling `closure`, if there is one."""
         loss = None
@@ -87,11 +89,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._stepper.step(self.param_groups, self.state, grad_scale, found_inf)
 
     @property
+    @torch._disable_dynamo
     def grad_norm(self) -> Tensor | None:
         """The last step's global gradient norm, before clipping; None if it took none."""
         return self._stepper.grad_norm()
 
     @property
+    @torch._disable_dynamo
     def step_skipped(self) -> Tensor:
         """Whether the last step changed nothing because a gradient was not finite."""
         return self._stepper.skipped()

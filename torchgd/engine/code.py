@@ -62,6 +62,11 @@ def linearize(effects: Iterable[Value], rewrite: Callable[[Value], Value] | None
     return tuple(code)
 
 
+def single(value: Value) -> Code:
+    """The code for one value, which its last instruction keeps."""
+    return linearize([Value("keep", value.dtype, value)])
+
+
 def expand(value: Value) -> Value:
     """Spell an operation that only torch has in those that every compiler has."""
     match value.op, value.args:
@@ -82,16 +87,17 @@ def split(skip: Value, effects: list[Value]) -> tuple[Code, Code]:
 
     The first hands coefficients to the second. Coefficient 0 says whether to skip the step.
     """
-    coefficients = [skip]
+    coefficients, positions = [skip], dict[str, int]()
 
     def hoist(value: Value) -> Value:
         if value.level == Level.ELEMENT or value.op in ("constant", "coefficient"):
             return expand(value)
         if value.op == "cast" and value.args[0].op == "coefficient":
             return value
-        coefficients.append(value)
-        handed = Value("coefficient", torch.float64, detail=len(coefficients) - 1)
-        return Value("cast", value.dtype, handed)
+        position = positions.setdefault(repr(single(value)), len(coefficients))
+        if position == len(coefficients):
+            coefficients.append(value)
+        return Value("cast", value.dtype, Value("coefficient", torch.float64, detail=position))
 
     update = linearize((e for e in effects if e.level == Level.ELEMENT), hoist)
     keeps = [

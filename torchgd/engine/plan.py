@@ -50,6 +50,9 @@ class Plan:
         # Traced whether or not there are gradients: every process must reach the same verdict.
         typical = [find_program(context, group, torch.float32, {}) for group in groups]
         self.needs_norm = any(program.needs_norm for program in typical)
+        # Likewise, every process joins the same sums, whichever gradients it has.
+        trained = (p for _, _, p in parameters(groups) if self.needs_norm and p.requires_grad)
+        self.shard_groups = {(), *map(sharding.shard_groups, trained)}
         slots = survey(groups, states, context)
 
         self._changes: dict[Tensor, dict[str, Tensor]] = {}

@@ -124,7 +124,7 @@ class Program:
             value = cast(value, dtype)
         else:
             seed = Value("field", torch.int32, detail=SEED)
-            noise = storage.rounding_noise(self._step, seed, stream=column)
+            noise = storage.rounding_noise(self._step, seed)
             value = storage.narrow(value, dtype, noise)
         self._effects.append(Value("store", value.dtype, value, detail=column))
 

@@ -81,7 +81,7 @@ class Stepper:
 
     def _measure(self, plan: Plan, works: list[Work], grad_scale: Any, found_inf: Any) -> Tensor:
         device = plan.batches[0].signals_device if plan.batches else torch.device("cpu")
-        if self.norm_group is not None and not plan.batches:
+        if not plan.batches and (self.norm_group is not None or any(plan.shard_groups)):
             device = sharding.collective_device(self.norm_group)
         sums: dict[sharding.ShardGroups, Tensor] = {}
         if plan.needs_norm:
@@ -89,8 +89,8 @@ class Stepper:
             for batch, work in zip(plan.batches, works, strict=True):
                 part, key = _on(device, batch.sum_squares(work)), batch.shard_groups
                 sums[key] = sums[key] + part if key in sums else part
-        if () not in sums:
-            sums[()] = torch.zeros(signals.SIGNALS, dtype=torch.float64, device=device)
+        for key in plan.shard_groups - sums.keys():
+            sums[key] = torch.zeros(signals.SIGNALS, dtype=torch.float64, device=device)
         figures = sharding.sum_over_processes(sums, self.norm_group if plan.needs_norm else None)
         if plan.guards.loss_scaled:
             _put(figures[signals.GRAD_SCALE], 1 if grad_scale is None else grad_scale)

@@ -72,20 +72,21 @@ def join_master(weight: Value, low_bits: Value) -> Value:
     return where(widen(cast(exact, float16)) == coarse, exact, coarse)
 
 
-def rounding_noise(step: Value, seed: Value, stream: int) -> Value:
-    """16 random bits that depend only on the step, the parameter, the element and the stream.
+def rounding_noise(step: Value, seed: Value) -> Value:
+    """16 random bits that depend only on the step, the parameter and the element.
 
     Multiply-add-shift with fresh factors: uniform for each element, independent from step to
-    step, and one multiplication an element for all streams together.
+    step, and one multiplication an element. A weight and its state share the bits; each rounding
+    is unbiased all the same.
     """
     key = _scramble(_scramble(cast(step, int32)) + cast(seed, int32))
     index = Value("index", int32, level=Level.ELEMENT, real=float32)
-    return (((key | 1) * index + _scramble(key + (stream + 1))) >> 16) & 0xFFFF
+    return (((key | 1) * index + _scramble(key + 1)) >> 16) & 0xFFFF
 
 
 def _upper_half(value: Value, carry: Value | int) -> Value:
-    quiet_nan = 0x7FC00000  # a NaN with a full payload would carry into the sign
-    return cast(where(value != value, quiet_nan, bitcast(value, int32) + carry) >> 16, int16)
+    # Adding to a NaN's payload could turn it into a number. All ones is a NaN too.
+    return cast(where(value != value, -1, bitcast(value, int32) + carry) >> 16, int16)
 
 
 def _fp16_grain(weight: Value) -> Value:

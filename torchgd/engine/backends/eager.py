@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from torchgd.engine.code import Code, Instruction, linearize
+from torchgd.engine.code import Code, Instruction, single
 from torchgd.engine.graph import Value
 
 # For each table column, a tensor: of one parameter, or of a slice of it.
@@ -136,7 +136,7 @@ class Evaluation:
 
 def evaluate(value: Value, signals: Tensor) -> Tensor:
     """A figure of the whole step, as the kernels compute it."""
-    code = linearize([Value("keep", value.dtype, value)])
+    code = single(value)
     return Evaluation(code, lambda signal: signals[signal.detail]).scalar(code[-1].args[0])
 
 

@@ -1,0 +1,34 @@
+"""Step hooks and the profiler's label, paid for only while something uses them."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def with_hooks_when_watched(step: Step) -> Step:
+    """torch's wrapper around every `step` takes as long as a whole fused step of a small model."""
+    watched_step = Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        is_watched = (
+            torch.compiler.is_compiling()
+            or self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        return (watched_step if is_watched else step)(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]  # so that torch does not wrap it again
+    return cast(Step, wrapper)

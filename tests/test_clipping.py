@@ -78,7 +78,17 @@ def test_one_norm_spans_dtypes_backends_and_sparse_gradients(backend):
     optimizer.step()
     grads = [p.grad.to_dense().to(torch.complex128) for p in (*params, eager, table)]
     expected = math.sqrt(sum(grad.abs().square().sum() for grad in grads))
-    assert optimizer.grad_norm.item() == pytest.approx(expected, rel=1e-12)
+    assert optimizer.grad_norm.item() == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("value", [0.1, 1 / 3, 0.7, 1.0001, 3e-19])
+def test_the_norm_of_millions_of_equal_values_is_good_to_1e_6(value):
+    p = torch.zeros(2000**2, requires_grad=True)
+    p.grad = torch.full_like(p, value)
+    optimizer = torchgd.SGD([p], max_grad_norm=1.0)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(2000 * p.grad[0].item(), rel=1e-6, abs=0)
+    assert torchgd.explain(optimizer)[0].backend == "numba"
 
 
 @pytest.mark.parametrize("row", EVERY_CLASS, ids=label)

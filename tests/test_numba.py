@@ -36,8 +36,8 @@ def test_the_loop_is_vectorised_and_free_of_doubles(row, dtype):
 
 
 def test_the_norm_is_vectorised():
-    llvm = optimised_llvm((), signals.squares(torch.float32))
-    assert re.search(r"fadd [a-z ]*<(vscale x )?\d+ x double>", llvm)
+    llvm = optimised_llvm((), signals.squares(torch.float32, torch.float32))
+    assert re.search(r"fadd [a-z ]*<(vscale x )?\d+ x float>", llvm)
 
 
 @pytest.mark.parametrize("pool", ["torch's", "our own"])

@@ -258,7 +258,22 @@ def test_sparse_gradients(backend, name, options):
         pair.assert_agree(served=False)
     assert [row.backend for row in torchgd.explain(pair.ours)] == ["eager", backend.name]
     if "momentum" in options:
-        assert pair.ours.state[table]["momentum_buffer"]._nnz() == 5
+        assert pair.ours.state[table]["momentum_buffer"].coalesce()._nnz() == 5
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.parametrize("sparse_dims", [1, 2])
+@pytest.mark.parametrize(("name", "options"), [("SGD", {"momentum": 0.9}), ("Adagrad", {})])
+def test_sparse_gradients_of_16_bit_weights_equal_dense_ones(name, options, sparse_dims):
+    sparse, dense = (Parameter(torch.ones(20, 3, dtype=torch.bfloat16)) for _ in range(2))
+    options = options | {"master_weights": True, "state_dtype": torch.float32}
+    optimizer = getattr(torchgd, name)([sparse, dense], lr=0.1, **options)
+    for rows in ([1, 7], [3], [7, 19]):
+        dense.grad = sparse_gradient(dense, rows).to_dense()
+        sparse.grad = dense.grad.to_sparse(sparse_dims)
+        optimizer.step()
+    assert_near(optimizer.master_weight(sparse), optimizer.master_weight(dense))
+    assert [row.backend for row in torchgd.explain(optimizer)] == ["eager", "numba"]
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad"])

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from torchgd.engine import sharding, storage
-from torchgd.engine.backends.eager import Evaluation
+from torchgd.engine.backends.eager import Scalars, Schedule
 from torchgd.engine.code import linearize
 from torchgd.engine.graph import Level, Value
 from torchgd.engine.program import LOW_BITS
@@ -56,7 +56,7 @@ def master_weight(param: Tensor, state: Mapping[str, Any]) -> Tensor:
         code = linearize([Value("store", torch.float32, storage.join_master(weight, low_bits))])
         row = dict(enumerate(map(sharding.local, (param, state[LOW_BITS].short()))))
         with torch.no_grad():
-            [(_, [joined])] = Evaluation(code).results([row])
+            [[joined]] = Schedule(Scalars(code)).run([row])
             sharding.local(master).copy_(joined)
     return master
 

@@ -7,8 +7,8 @@ Besides arithmetic, code holds these instructions, each addressed by its `detail
     field                an integer in the tensor's table row
     load, store          through an address in that row: an element, or a 0-dim state
     keep, coefficient    write and read what is computed once a tensor
-    index                the element's position
-    sum                  add over the elements
+    ramp                 its first argument, plus its second times the element's position
+    sum                  add up over the elements
 """
 
 from collections.abc import Callable, Iterable

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchgd.engine import memory, signals
 from torchgd.engine.backends import sparse
-from torchgd.engine.backends.eager import Evaluation, Row, view_as
+from torchgd.engine.backends.eager import Row, Scalars, Schedule, view_as
 from torchgd.engine.batch import Batch, States, Work, check_storage
 from torchgd.engine.code import Instruction
 from torchgd.engine.slot import Slot
@@ -27,6 +27,8 @@ class EagerBatch(Batch):
         self._buffers = [PARAM, *(column for column, entry in entries if entry.per_element)]
         self._scalars = [column for column, entry in entries if not entry.per_element]
         self._sparse_columns = [column for column, entry in entries if entry.follows_gradient]
+        effects = (i for i in self.program.whole if i.op in ("keep", "store"))
+        self._scalar_effects = [effect for effect in effects if not effect.per_element]
         self._differentiable = bool(slots[0].group.get("differentiable"))
 
     def settle(self, written: memory.Regions) -> None:
@@ -54,10 +56,10 @@ class EagerBatch(Batch):
             if g is not None
         )
         rows = [{GRAD: _real(grad).to(device)} for grad in grads]
-        evaluation = Evaluation(signals.squares(self.program.formats.grad))
+        schedule = Schedule(Scalars(signals.squares(self.program.formats.grad)))
         sums = torch.zeros(signals.SIGNALS, dtype=torch.float64, device=device)
         for portion, _ in self._portions(rows):
-            for effect, values in evaluation.results(portion):
+            for effect, values in zip(schedule.effects, schedule.run(portion), strict=True):
                 sums[effect.detail] += torch.stack([value.sum() for value in values]).sum()
         return sums
 
@@ -65,7 +67,7 @@ class EagerBatch(Batch):
         with torch.set_grad_enabled(self._differentiable):
             for slot, rows in self._cohorts(work):
                 inputs = partial(self._input, slot, rows[0], step_signals)
-                self._update_cohort(Evaluation(self.program.whole, inputs), slot, rows)
+                self._update_cohort(Scalars(self.program.whole, inputs), slot, rows)
 
     def _cohorts(self, work: Work) -> Iterator[tuple[Slot, list[Row]]]:
         """The parameters with a gradient, grouped by all that is computed once a tensor."""
@@ -98,32 +100,35 @@ class EagerBatch(Batch):
             return number.reshape(()).to(signals.home(number.device), dtype, copy=True)
         return torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
-    def _update_cohort(self, evaluation: Evaluation, slot: Slot, rows: list[Row]) -> None:
-        effects = [i for i in self.program.whole if i.op in ("keep", "store") and not i.per_element]
-        skip = evaluation.scalar(effects[0].args[0])
-        if (skip.is_cpu or slot.sparse) and skip.item():
+    def _update_cohort(self, scalars: Scalars, slot: Slot, rows: list[Row]) -> None:
+        verdict, *stores = self._scalar_effects
+        skip = scalars[verdict.args[0]]
+        is_decided = skip.is_cpu or slot.sparse
+        if is_decided and skip.item():
             return
-        scalars = [(store.detail, evaluation.scalar(store.args[0])) for store in effects[1:]]
+        counters = [(store.detail, scalars[store.args[0]]) for store in stores]
+        schedule = Schedule(scalars, in_place=is_decided)
+        write = partial(self._write, schedule, None if is_decided else skip)
         tensors = [{column: row[column] for column in (GRAD, *self._buffers)} for row in rows]
-        write = partial(self._write, evaluation, None if skip.is_cpu else skip)
         if slot.sparse:
-            sparse.update(tensors[0], self._sparse_columns, write)
+            sparse.update(tensors[0], self._sparse_columns, schedule.is_linear, write)
         else:
             write(tensors)
-        for column, value in scalars:
+        for column, value in counters:
             _copy([row[column] for row in rows], [value] * len(rows))
 
-    def _write(self, evaluation: Evaluation, skip: Tensor | None, rows: list[Row]) -> None:
+    def _write(self, schedule: Schedule, skip: Tensor | None, rows: list[Row]) -> None:
         if self.program.formats.is_complex:
             rows = [{column: _real(tensor) for column, tensor in row.items()} for row in rows]
         for portion, start in self._portions(rows):
-            for store, values in evaluation.results(portion, start):
+            for store, values in zip(schedule.effects, schedule.run(portion, start), strict=True):
                 targets = [view_as(row[store.detail], store.dtype) for row in portion]
                 if skip is not None:
                     values = [
                         old.where(skip, new) for old, new in zip(targets, values, strict=True)
                     ]
-                _copy(targets, values)
+                if values[0] is not targets[0]:
+                    _copy(targets, values)
 
     def _portions(self, rows: list[Any]) -> Iterator[tuple[list[Row], int]]:
         """Runs of small tensors and slices of large ones, with the index of the first element."""

@@ -39,14 +39,16 @@ class Value:
         dtype: torch.dtype,
         *args: Value,
         detail: Any = None,
-        level: Level = Level.TENSOR,
+        level: Level | None = None,
         real: torch.dtype = torch.float64,
     ) -> None:
         self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
-        leader = max(args, key=lambda arg: arg.level, default=None)
-        self.level: Level = leader.level if leader is not None else level
+        if level is None:
+            leader = max(args, key=lambda arg: arg.level, default=None)
+            level, real = (Level.TENSOR, real) if leader is None else (leader.level, leader.real)
+        self.level: Level = level
         # The type that arithmetic on this value takes, even if it is a comparison's result.
-        self.real: torch.dtype = leader.real if leader is not None else real
+        self.real: torch.dtype = real
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)

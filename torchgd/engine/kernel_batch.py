@@ -1,5 +1,6 @@
 """A batch that a kernel updates through a table of addresses."""
 
+from collections import deque
 from importlib import import_module
 from typing import Any
 
@@ -42,6 +43,7 @@ class KernelBatch(Batch):
     def settle(self, written: memory.Regions) -> None:
         self._table.rows[:, PARAM:] = np.reshape(self.addresses, (-1, len(self.slots))).T
         self._written, self._grad_addresses = written, list[int]()
+        self._known_safe = deque[list[int]](maxlen=4)  # allocators cycle through a few addresses
 
     def set_options(self, numbers: list[Any], tensors: dict[int, Tensor]) -> None:
         if tensors:
@@ -73,13 +75,16 @@ class KernelBatch(Batch):
             self._launcher.update(step_signals)
 
     def _point_at(self, grads: list[Tensor], addresses: list[int]) -> None:
-        self._grad_addresses, self._table.changed = [], True
+        self._grad_addresses, self._table.changed = addresses, True
         self._grad_column[:] = addresses
+        if addresses in self._known_safe:
+            return
         clashes = self._written.touched_by(self._grad_column, self._grad_sizes)
         if not np.count_nonzero(clashes):
-            self._grad_addresses = addresses
+            self._known_safe.append(addresses)
             return
         # A gradient that lies in memory being written is read from a copy, so nothing races.
+        self._grad_addresses = []
         for i in np.flatnonzero(clashes):
             slot = self.slots[i]
             check_storage(slot, grads[i])

@@ -49,7 +49,7 @@ class Program:
         self.needs_norm = ("signal", signals.NARROW) in used
         self.needs_signals = self.needs_norm or guards.loss_scaled
         self.reads_is_new = ("field", IS_NEW) in used
-        self.rounds_randomly = ("index", None) in used
+        self.rounds_randomly = ("ramp", None) in used
 
     @cached_property
     def kernel_code(self) -> tuple[Code, Code]:

@@ -32,12 +32,12 @@ def home(device: torch.device) -> torch.device:
 
 
 @cache
-def squares(dtype: torch.dtype) -> Code:
-    """The code that sums the squares of a gradient of this dtype."""
-    stored = Value("load", storage.carrier(dtype), detail=GRAD, level=Level.ELEMENT)
+def squares(dtype: torch.dtype, real: torch.dtype = torch.float64) -> Code:
+    """The code that sums the squares of a gradient of this dtype, squaring in `real`."""
+    stored = Value("load", storage.carrier(dtype), detail=GRAD, level=Level.ELEMENT, real=real)
     g = storage.widen(stored)
     terms = {WIDE: g, SHRUNK: DOWN * g, GROWN: UP * g} if dtype == torch.float64 else {NARROW: g}
-    return linearize(Value("sum", torch.float64, x * x, detail=to) for to, x in terms.items())
+    return linearize(Value("sum", real, x * x, detail=to) for to, x in terms.items())
 
 
 def signal(position: int) -> Value:

@@ -9,7 +9,7 @@ import torch
 from torch import bfloat16, float16, float32, int16, int32
 
 from torchgd.engine.graph import Level, Value, bitcast, cast
-from torchgd.ops import maximum, where
+from torchgd.ops import where
 
 FORMATS = {torch.float64, float32, bfloat16, float16}
 STATE_DTYPES = {"float32": float32, "bfloat16": bfloat16}
@@ -58,7 +58,8 @@ def split_master(value: Value, dtype: torch.dtype) -> tuple[Value, Value]:
     if dtype == bfloat16:
         return _upper_half(value, 0x8000), cast(bitcast(value, int32), int16)
     weight = cast(value, float16)
-    rest = (value - widen(weight)) / _fp16_grain(weight)
+    inverse_grain = bitcast(0x7F000000 - bitcast(_fp16_grain(weight), int32), float32)
+    rest = (value - widen(weight)) * inverse_grain
     return weight, cast(cast(where(abs(rest) < 0x8000, rest, 0), int32), int16)
 
 
@@ -76,12 +77,12 @@ def rounding_noise(step: Value, seed: Value) -> Value:
     """16 random bits that depend only on the step, the parameter and the element.
 
     Multiply-add-shift with fresh factors: uniform for each element, independent from step to
-    step, and one multiplication an element. A weight and its state share the bits; each rounding
+    step, and one addition an element. A weight and its state share the bits; each rounding
     is unbiased all the same.
     """
     key = _scramble(_scramble(cast(step, int32)) + cast(seed, int32))
-    index = Value("index", int32, level=Level.ELEMENT, real=float32)
-    return (((key | 1) * index + _scramble(key + 1)) >> 16) & 0xFFFF
+    ramp = Value("ramp", int32, _scramble(key + 1), key | 1, level=Level.ELEMENT, real=float32)
+    return (ramp >> 16) & 0xFFFF
 
 
 def _upper_half(value: Value, carry: Value | int) -> Value:
@@ -92,7 +93,7 @@ def _upper_half(value: Value, carry: Value | int) -> Value:
 def _fp16_grain(weight: Value) -> Value:
     """2⁻¹⁵ of the gap between this fp16 number and the next."""
     binade = bitcast(bitcast(widen(weight), int32) & EXPONENT, float32)
-    return maximum(binade, SMALLEST_NORMAL_FP16) * 2.0**-25
+    return where(binade > SMALLEST_NORMAL_FP16, binade, SMALLEST_NORMAL_FP16) * 2.0**-25
 
 
 def _scramble(x: Value) -> Value:

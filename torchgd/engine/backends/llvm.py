@@ -14,6 +14,8 @@ from torchgd.engine.code import Code, Instruction
 
 intrinsic: Any = extending.intrinsic  # its type stubs keep the context argument in the signature
 
+SUM_BLOCK = 512  # few enough terms to add up in float32; the blocks add up in float64
+
 WORD, DOUBLE = ir.IntType(64), ir.DoubleType()
 TYPES = {
     torch.float64: DOUBLE,
@@ -57,7 +59,7 @@ def lower(code: Code) -> Any:
         _: Any, row: Any, numbers: Any, signals: Any, scratch: Any, start: Any, stop: Any
     ) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-            Emitter(builder, *args[:4]).loop(code, *args[4:])
+            Emitter(builder, *args[:4]).run(code, *args[4:])
 
         return types.void(*[types.int64] * 6), emit
 
@@ -76,31 +78,45 @@ class Emitter:
         self.builder, self.row, self.scratch = builder, row, scratch
         self.arrays = {"number": numbers, "signal": signals, "coefficient": scratch}
 
-    def loop(self, code: Code, start: ir.Value, stop: ir.Value) -> None:
-        builder, values = self.builder, dict[int, ir.Value]()
-
-        def emit(per_element: bool, index: ir.Value) -> None:
-            for position, instruction in enumerate(code):
-                if instruction.per_element == per_element:
-                    args = [values[arg] for arg in instruction.args]
-                    values[position] = self.instruction(instruction, args, index)
-
+    def run(self, code: Code, start: ir.Value, stop: ir.Value) -> None:
+        builder, self.code, self.values = self.builder, code, dict[int, ir.Value]()
         # Read before the loop: LLVM cannot know that its stores leave the table alone.
         self.addresses = {
             i.detail: builder.load(self.pointer(self.row, WORD, WORD(i.detail)))
             for i in code
             if i.op in ("load", "store")
         }
-        self.sums = {
-            i.detail: cgutils.alloca_once(builder, DOUBLE, zfill=True)
-            for i in code
-            if i.op == "sum"
-        }
-        emit(per_element=False, index=WORD(0))
+        self.emit(per_element=False, index=WORD(0))
+        sums = [i for i in code if i.op == "sum"]
+        if not sums:
+            self.loop(start, stop)
+            return
+        with cgutils.for_range_slice(builder, start, stop, WORD(SUM_BLOCK)) as (first, _):
+            end = builder.add(first, WORD(SUM_BLOCK))
+            self.loop(first, builder.select(builder.icmp_signed("<", end, stop), end, stop))
+            for instruction in sums:
+                total = self.pointer(self.scratch, DOUBLE, WORD(instruction.detail))
+                block = self.cast(builder.load(self.running[instruction]), DOUBLE)
+                builder.store(builder.fadd(builder.load(total), block), total)
+
+    def loop(self, start: ir.Value, stop: ir.Value) -> None:
+        builder, self.running = self.builder, dict[Instruction, ir.Value]()
+        for instruction in self.code:
+            if instruction.op == "sum":
+                initial = TYPES[instruction.dtype](0)
+                self.running[instruction] = cgutils.alloca_once_value(builder, initial)
+            elif instruction.op == "ramp":
+                first, rise = (self.values[arg] for arg in instruction.args)
+                initial = builder.add(first, builder.mul(rise, builder.trunc(start, rise.type)))
+                self.running[instruction] = cgutils.alloca_once_value(builder, initial)
         with cgutils.for_range_slice(builder, start, stop, WORD(1)) as (index, _):
-            emit(per_element=True, index=index)
-        for position, total in self.sums.items():
-            builder.store(builder.load(total), self.pointer(self.scratch, DOUBLE, WORD(position)))
+            self.emit(per_element=True, index=index)
+
+    def emit(self, per_element: bool, index: ir.Value) -> None:
+        for position, instruction in enumerate(self.code):
+            if instruction.per_element == per_element:
+                args = [self.values[arg] for arg in instruction.args]
+                self.values[position] = self.instruction(instruction, args, index)
 
     def pointer(self, address: ir.Value, element: ir.Type, index: ir.Value) -> ir.Value:
         array = self.builder.inttoptr(address, element.as_pointer())
@@ -117,8 +133,10 @@ class Emitter:
             case "field":
                 cell = self.pointer(self.row, WORD, WORD(detail))
                 return builder.trunc(builder.load(cell), result)
-            case "index":
-                return builder.trunc(index, result)
+            case "ramp":
+                height = builder.load(self.running[instruction])
+                builder.store(builder.add(height, args[1]), self.running[instruction])
+                return height
             case "load":
                 return builder.load(self.pointer(self.addresses[detail], result, index))
             case "store":
@@ -126,7 +144,7 @@ class Emitter:
             case "keep":
                 return builder.store(args[0], self.pointer(self.scratch, DOUBLE, WORD(detail)))
             case "sum":
-                total = self.sums[detail]
+                total = self.running[instruction]
                 added = builder.fadd(builder.load(total), args[0], flags=["reassoc", "contract"])
                 return builder.store(added, total)
             case "bitcast":

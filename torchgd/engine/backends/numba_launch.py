@@ -1,6 +1,6 @@
 """Launches the CPU kernel on a table."""
 
-from functools import cached_property
+from math import inf
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torchgd.engine.backends.numba_kernel import compile_kernel
 from torchgd.engine.backends.threads import run_on_threads
 from torchgd.engine.code import Code, count
 from torchgd.engine.program import Program
+from torchgd.engine.storage import arithmetic_dtype
 from torchgd.engine.table import NUMEL, Table
 
 ELEMENTS_PER_THREAD = 1 << 14  # below this, waking a thread costs more than it saves
@@ -25,6 +26,7 @@ class Launcher:
         prepare, update = program.kernel_code
         coefficients = np.zeros((len(table.rows), count(prepare, "keep")))
         self._update = Pass(prepare, update, table, coefficients, per_chunk=False)
+        self._squares: dict[torch.dtype, Pass] = {}
 
     def read_tensor_options(self, options: dict[int, Tensor]) -> None:
         for position, option in options.items():
@@ -34,15 +36,22 @@ class Launcher:
         self._update.run(0 if step_signals is None else step_signals.data_ptr())
 
     def sum_squares(self) -> Tensor:
-        self._squares.scratch.fill(0)
-        self._squares.run(0)
-        return torch.from_numpy(np.einsum("ij->j", self._squares.scratch))  # sum warns of overflow
+        # Squaring in float32 is three times as fast, and enough unless it left that range.
+        real = arithmetic_dtype(self._program.formats.grad)
+        sums = self._sum_squares_in(real)
+        if real == torch.float32 and not 1e-20 < sums[signals.NARROW] < inf:
+            sums = self._sum_squares_in(torch.float64)
+        return torch.from_numpy(sums)
 
-    @cached_property
-    def _squares(self) -> "Pass":
-        sums = np.zeros((len(self._table.owners), signals.SIGNALS))
-        code = signals.squares(self._program.formats.grad)
-        return Pass((), code, self._table, sums, per_chunk=True)
+    def _sum_squares_in(self, real: torch.dtype) -> np.ndarray:
+        if real not in self._squares:
+            sums = np.zeros((len(self._table.owners), signals.SIGNALS))
+            code = signals.squares(self._program.formats.grad, real)
+            self._squares[real] = Pass((), code, self._table, sums, per_chunk=True)
+        squares = self._squares[real]
+        squares.scratch.fill(0)
+        squares.run(0)
+        return np.einsum("ij->j", squares.scratch)  # np.sum would warn of an overflow
 
 
 class Pass:

@@ -17,22 +17,40 @@ def values(grad: Tensor) -> Tensor:
     return grad.to_sparse_coo().coalesce().values()
 
 
-def update(row: Row, moving: list[int], write: Callable[[list[Row]], None]) -> None:
+def update(
+    row: Row, moving: list[int], is_linear: bool, write: Callable[[list[Row]], None]
+) -> None:
     """`moving` lists the columns of the state that a zero gradient does not stop."""
     grad = row[GRAD].to_sparse_coo()
     if not all(row[column].is_sparse for column in moving):
-        write([{**row, GRAD: grad.to_dense()}])
+        write([row | {GRAD: grad.to_dense()}])
+        return
+    if (
+        is_linear and len(row) == len(moving) + 2
+    ):  # torch adds and scales sparse tensors as they are
+        write([row | {GRAD: grad}])
         return
     parts = {GRAD: grad.coalesce()} | {column: row[column].coalesce() for column in moving}
     parts = {column: _padded(part, parts) for column, part in parts.items()}
     where = tuple(parts[GRAD].indices())
-    pieces = {c: parts[c].values() if c in parts else tensor[where] for c, tensor in row.items()}
+    pieces = {c: parts[c].values() if c in parts else _take(t, where) for c, t in row.items()}
     write([pieces])
     for column, tensor in row.items():
         if column not in parts:
-            tensor[where] = pieces[column]
+            _put(tensor, where, pieces[column])
         elif column != GRAD:
             tensor.copy_(parts[column])
+
+
+# With one index, as for embeddings, whole rows are copied several times as fast.
+def _take(tensor: Tensor, where: tuple[Tensor, ...]) -> Tensor:
+    return tensor.index_select(0, *where) if len(where) == 1 else tensor[where]
+
+
+def _put(tensor: Tensor, where: tuple[Tensor, ...], rows: Tensor) -> Tensor:
+    return (
+        tensor.index_copy_(0, where[0], rows) if len(where) == 1 else tensor.index_put_(where, rows)
+    )
 
 
 def _padded(part: Tensor, parts: dict[int, Tensor]) -> Tensor:

@@ -28,7 +28,7 @@ TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in INFIX.items()} | {
     "field": "tl.load(row + {detail}{masked}).to({dtype})",
     "keep": "tl.store(scratch + {detail}, {0}{mask})",
     "coefficient": "tl.broadcast_to(tl.load(scratch + {detail}), lanes.shape)",
-    "index": "start.to({dtype}) + lanes",
+    "ramp": "{0} + {1} * (start.to({dtype}) + lanes)",
     "load": "tl.load({pointer}{masked})",
     "store": "tl.store({pointer}, {0}{mask})",
     "sum": "tl.store(scratch + {detail}, tl.sum({0}))",

@@ -52,6 +52,7 @@ def inspect(kernel, constants, capability):
     ptx = compiled.asm["ptx"]
     return {
         "registers": int(usage["REG"]),
+        "shared": compiled.metadata.shared,
         "stack": int(usage["STACK"]),
         "wide_loads": len(re.findall(r"ld\.global\.(v4\.[bf]32|v2\.[bf]64)", ptx)),
         "wide_stores": len(re.findall(r"st\.global\.(v4\.[bf]32|v2\.[bf]64)", ptx)),

@@ -220,3 +220,25 @@ def test_the_layout_of_our_own_state_is_stable():
         "NormalizedGD": {"low_bits": torch.int32},
         "Lion": common | {"exp_avg": bfloat16},
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "on"),
+    [("SGD", "momentum", 0.9), ("RMSprop", "momentum", 0.9), ("Adam", "amsgrad", True)],
+)
+def test_a_checkpoint_from_just_after_an_option_is_switched_on_loads(name, option, on):
+    optimizer = getattr(torchgd, name)([Parameter(torch.ones(9, dtype=bfloat16))], **{option: on})
+    optimizer.param_groups[0][option] = type(on)(0)
+    train(optimizer, 1).param_groups[0][option] = on
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(before[1])
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_loading_into_lazy_parameters_under_another_default_device():
+    source = train(torch.optim.Adam(torch.nn.Linear(3, 2).parameters()), 2)
+    lazy = torch.nn.LazyLinear(2)
+    for optimizer in (torchgd.Adam(lazy.parameters()), torchgd.Adam(twins_of(source))):
+        with torch.device("meta"):
+            optimizer.load_state_dict(source.state_dict())
+        torch.testing.assert_close(optimizer.state_dict()["state"], source.state_dict()["state"])

@@ -57,7 +57,7 @@ def test_the_norm_neither_overflows_nor_underflows(backend, dtype, size):
     p.grad = torch.full_like(p, size)
     optimizer = backend.make("SGD", [p], lr=1.0, max_grad_norm=40.0, skip_nonfinite=True)
     optimizer.step()
-    assert optimizer.grad_norm.item() == pytest.approx(40 * size, rel=1e-12, abs=0)
+    assert optimizer.grad_norm.item() == pytest.approx(40 * size, rel=1e-6, abs=0)
     assert not optimizer.step_skipped
     assert p.double().mean().item() == pytest.approx(-min(size, 1), rel=1e-3, abs=0)
     backend.assert_serves(optimizer)

@@ -3,6 +3,7 @@
 import gc
 import sys
 import warnings
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -261,3 +262,59 @@ def test_each_kind_of_hook_fires_alone_until_removed(scope, when):
         optimizer.step()
     optimizer.step()
     assert calls == [optimizer]
+
+
+@pytest.mark.parametrize("pickles", ["torch's keys", "everything"])
+def test_a_subclass_keeps_its_hooks_names_and_copies(pickles):
+    class Mine(torchgd.SGD):
+        def step(self, closure=None):
+            self.grad_norm = self._update()
+            return super().step(closure)
+
+        def _update(self):
+            return 7
+
+        def __getstate__(self):
+            return vars(self) if pickles == "everything" else torch.optim.SGD.__getstate__(self)
+
+    p, calls = Parameter(torch.zeros(1)), []
+    p.grad, optimizer = torch.ones(1), Mine([p], lr=1.0)
+    with optimizer.register_step_post_hook(lambda *_: calls.append(1)):
+        optimizer.step()
+    assert (p.item(), calls, optimizer.grad_norm) == (-1, [1], 7)
+    twin = deepcopy(optimizer)
+    [q] = twin.param_groups[0]["params"]
+    q.grad = torch.ones(1)
+    twin.step()
+    assert (p.item(), q.item()) == (-1, -2)
+
+
+@pytest.mark.parametrize("wrap", [torch.tensor, np.array])
+def test_a_number_replaced_by_an_equal_one_that_can_change(backend, wrap):
+    [p] = backend.params(1)
+    p.grad, expected = torch.ones_like(p), p.detach() - 3
+    optimizer = backend.make("SGD", [p], lr=0.5)
+    optimizer.step()
+    lr = optimizer.param_groups[0]["lr"] = wrap(0.5)
+    optimizer.step()
+    lr *= 4
+    optimizer.step()
+    assert_near(p, expected)
+
+
+def test_one_tensor_as_two_entries_of_the_state(backend):
+    pair = Pair(backend, "Adam", backend.params(4))
+    pair.step()
+    for optimizer, [p] in (pair.ours, pair.params), (pair.oracle, pair.copies):
+        optimizer.param_groups[0]["amsgrad"] = True
+        optimizer.state[p]["max_exp_avg_sq"] = optimizer.state[p]["exp_avg_sq"]
+    pair.step(times=2)
+    pair.assert_agree(served=False)
+
+
+def test_a_differentiable_step_refuses_a_leaf_before_any_write():
+    inner, leaf = torch.ones(1, requires_grad=True).clone(), Parameter(torch.ones(1))
+    inner.grad = leaf.grad = torch.ones(1)
+    with pytest.raises(RuntimeError, match="parameter 1 is a leaf"):
+        torchgd.SGD([inner, leaf], differentiable=True).step()
+    assert inner == 1

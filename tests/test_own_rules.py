@@ -147,3 +147,29 @@ def test_a_rule_outside_the_vocabulary_gets_its_line_named(rule):
 def test_a_rule_that_forgets_something_is_told_what(rule, message):
     with pytest.raises(torchgd.RuleError, match=message):
         optimizer_for(rule)([Parameter(torch.ones(1))])
+
+
+def test_is_new_for_a_rule_with_only_scalars(backend):
+    def rule(p, g, state, group):
+        state.scalar("age")
+        state.age = ops.where(state.is_new, 7, state.age + 1)
+        return p
+
+    [p] = backend.params(2)
+    optimizer = backend.make(optimizer_for(rule), [p])
+    for expected in (7, 8):
+        give_gradients(optimizer)
+        optimizer.step()
+        assert optimizer.state[p]["age"] == expected
+
+
+def test_tuples_of_different_lengths(backend):
+    params = backend.params(1, 1)
+    groups = [{"params": [p], "terms": (1.0,) * n} for p, n in zip(params, (2, 3), strict=True)]
+    optimizer = backend.make(
+        optimizer_for(lambda p, g, s, group: sum(group.terms) * g, terms=None), groups
+    )
+    for p in params:
+        p.grad = torch.ones_like(p)
+    optimizer.step()
+    assert [p.item() for p in params] == [2, 3]

@@ -14,7 +14,9 @@ from torch.nn import Parameter
 import torchgd
 from torchgd.engine import placement
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+# Before 3.6, Triton's correctly rounded forms flush subnormals.
+FLUSHING = {"div.rn.ftz", "sqrt.rn.ftz"} if triton.__version__.startswith("3.5") else set()
 
 
 @pytest.mark.ecosystem
@@ -32,7 +34,8 @@ def test_every_rule_compiles_to_wide_exact_code_without_spills(capability):
             assert kernel["wide_loads"] == kernel["loads_needed"] > 0, kernel
             assert kernel["wide_stores"] == kernel["stores_needed"], kernel
         if kernel["pass"] == "update":
-            assert not kernel["approximate"], kernel
+            assert set(kernel["approximate"]) <= FLUSHING, kernel
+            assert kernel["shared"] == 0 or kernel["dtype"] != "torch.float32", kernel
             assert kernel["doubles"] == (kernel["dtype"] == "torch.float64"), kernel
 
 
@@ -56,11 +59,16 @@ def triton_backend(backend):
 def test_launches_do_not_depend_on_tensors_or_groups(
     triton_backend, monkeypatch, options, expected
 ):
-    from torchgd.engine.backends import triton_kernel
+    from torchgd.engine.backends import triton_launch
 
     launches = []
-    for kernel in (triton_kernel.prepare, triton_kernel.sweep):
-        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *a, **k: launches.append(1)])
+    bind = triton_launch.bind
+
+    def counting(*arguments):
+        launch = bind(*arguments)
+        return lambda *tensors: launches.append(launch(*tensors))
+
+    monkeypatch.setattr(triton_launch, "bind", counting)
     params = triton_backend.params(*[3] * 131)
     groups = [{"params": [p], "lr": 2.0**-i, "weight_decay": i % 2} for i, p in enumerate(params)]
     optimizer = torchgd.Adam(groups, **options)

@@ -113,7 +113,7 @@ def _restore_state(
     name: str, param: Tensor, group: dict[str, Any], saved: Mapping[str, Any], context: Context
 ) -> dict[str, Any]:
     entries: dict[str, Entry] = {}
-    if param.dtype.to_real() in storage.FORMATS:
+    if param.dtype.to_real() in storage.FORMATS and not torch.nn.parameter.is_lazy(param):
         entries = {e.name: e for e in find_program(context, group, param.dtype, saved).entries}
     if missing := {key for key in entries if saved.get(key) is None}:
         _check_missing(name, missing, saved, context)
@@ -130,10 +130,15 @@ def _restore_state(
 def _check_missing(
     name: str, missing: set[str], saved: Mapping[str, Any], context: Context
 ) -> None:
-    """State may be missing if it is new with 16-bit weights, or with an option set later on."""
+    """State may be missing if 16-bit weights or an option that can be switched on call for it."""
     rule = context.programs.rule
-    basic = _without(rule.defaults, {"state_dtype"})
-    required = {e.name for e in find_program(context, basic, torch.float32, {}).entries}
+    options = {
+        k: False if v is True else v for k, v in _without(rule.defaults, OWN_OPTIONS).items()
+    }
+    reads = find_program(context, options, torch.float32, {}).reads
+    tested = (reads.numbers[position] for position, _, _ in reads.branches)
+    options |= {name: 0 for name, index in tested if index is None}
+    required = {e.name for e in find_program(context, options, torch.float32, {}).entries}
     if lacks := missing & required - saved.keys():
         raise ValueError(
             f"the checkpoint's state of {name} lacks {sorted(lacks)}, which {rule.name} needs; "
@@ -144,7 +149,7 @@ def _check_missing(
 def _copy(value: Any, param: Tensor, entry: Entry) -> Tensor:
     if not entry.per_element:
         device = param.device if param.is_cuda else "cpu"
-        return torch.as_tensor(value, dtype=entry.dtype).reshape(()).to(device, copy=True)
+        return torch.as_tensor(value, dtype=entry.dtype, device=device).reshape(()).clone()
     dtype = entry.dtype.to_complex() if param.is_complex() else entry.dtype
     if value.layout != param.layout:
         return value.to(param.device, dtype, copy=True)

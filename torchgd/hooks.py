@@ -28,7 +28,10 @@ def with_hooks_when_watched(step: Step) -> Step:
             or _global_optimizer_post_hooks
             or torch.autograd._profiler_enabled()
         )
-        return (watched_step if is_watched else step)(self, *args, **kwargs)
+        # A subclass's own `step` has been wrapped by torch, and has run the hooks already.
+        if is_watched and hasattr(type(self).step, "runs_hooks_itself"):
+            return watched_step(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
 
-    wrapper.hooked = True  # type: ignore[attr-defined]  # so that torch does not wrap it again
+    vars(wrapper).update(hooked=True, runs_hooks_itself=True)  # torch leaves a hooked step alone
     return cast(Step, wrapper)

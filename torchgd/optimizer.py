@@ -1,7 +1,7 @@
 """The base class: torch.optim's contract around a rule."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Unpack, overload
+from typing import Any, ClassVar, Generic, TypeVar, Unpack, cast, overload
 
 import torch
 from torch import Tensor
@@ -16,6 +16,18 @@ from torchgd.engine.stepper import Stepper
 from torchgd.engine.tracing import Group, Rule, State
 from torchgd.hooks import with_hooks_when_watched
 from torchgd.options import Options, check_options, turned_on
+
+T = TypeVar("T")
+
+
+class Reading(Generic[T]):
+    """A property that gives way to an attribute, since training code may already use its name."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> T:
+        return cast(T, self) if optimizer is None else self._read(optimizer)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -36,6 +48,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     takes_sparse: ClassVar[bool] = False
     """Whether a zero gradient changes nothing, so that the rule may run on some rows alone."""
     _sparse_advice: ClassVar[str] = ""
+    _constructing = False
 
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
@@ -56,7 +69,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         self._constructing = True
         torch.optim.Optimizer.__init__(self, params, defaults)
-        self._constructing = False
+        del self._constructing
         _check_disjoint(self.param_groups)
         if defaults.get("fused"):
             self._step_supports_amp_scaling = True
@@ -80,21 +93,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        self._fused_step()
         return loss
 
     @torch._disable_dynamo
-    def _update(self) -> None:
+    def _fused_step(self) -> None:
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         self._stepper.step(self.param_groups, self.state, grad_scale, found_inf)
 
-    @property
+    @Reading
     @torch._disable_dynamo
     def grad_norm(self) -> Tensor | None:
         """The last step's global gradient norm, before clipping; None if it took none."""
         return self._stepper.grad_norm()
 
-    @property
+    @Reading
     @torch._disable_dynamo
     def step_skipped(self) -> Tensor:
         """Whether the last step changed nothing because a gradient was not finite."""
@@ -138,17 +151,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         return checkpoint.master_weight(param, self.state.get(param, {}))
 
     def __getstate__(self) -> dict[str, Any]:
-        stepper = self._stepper
-        engine = (sharding.group_name(stepper.norm_group), stepper.partitioner)
         scales = getattr(self, "_step_supports_amp_scaling", False)
-        return super().__getstate__() | {"_engine": engine, "_step_supports_amp_scaling": scales}
+        ours = {"_stepper": self._stepper.settings(), "_step_supports_amp_scaling": scales}
+        return super().__getstate__() | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_engine" in state:
-            group_name, partitioner = vars(self).pop("_engine")
-            self._constructing = False
-            self._start_engine(sharding.named_group(group_name), partitioner)
+        settings: Any = vars(self).get("_stepper", (None, None))
+        if not isinstance(settings, Stepper):
+            self._start_engine(sharding.named_group(settings[0]), settings[1])
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
         name, sparse = type(self).__name__, (self.takes_sparse, self._sparse_advice)

@@ -6,6 +6,7 @@ A batch keeps no gradient or state alive and trusts no address: it fetches and c
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from itertools import chain, compress
+from numbers import Real
 from operator import attrgetter, itemgetter, ne
 from typing import Any, NamedTuple
 
@@ -47,14 +48,14 @@ class Batch(ABC):
         self.groups = list({id(slot.group): slot.group for slot in slots}.values())
         numbers = self.program.reads.numbers
         self.group_offsets = {id(group): i * len(numbers) for i, group in enumerate(self.groups)}
-        self._sequences = {name for name, index in numbers if index is not None}
         self.signals_device = signals.home(self.device)
         self.shard_groups = sharding.shard_groups(first.param)
         self._sharded = sharding.is_sharded(first.param)
         self._getters = [itemgetter(entry.name) for entry in self.program.entries]
 
         tensors = self._fetch(states)
-        plain = list(map(memory.is_plain, tensors))
+        last = {id(tensor): i for i, tensor in enumerate(tensors)}  # a guard takes each just once
+        plain = [last[id(t)] == i and memory.is_plain(t) for i, t in enumerate(tensors)]
         self._watched = None if all(plain) else plain
         watched = list(compress(tensors, plain))
         self._same_form = memory.watch(watched)
@@ -93,12 +94,13 @@ class Batch(ABC):
         if None in numbers:
             raise Stale
         flat = list(chain.from_iterable(numbers))
-        tensors = {}
+        tensors, mutable = {}, False
         if not {float, int}.issuperset(map(type, flat)):
             tensors = {i: number for i, number in enumerate(flat) if isinstance(number, Tensor)}
+            mutable = not all(isinstance(number, Real) for number in flat)
         self.set_options(flat, tensors)
-        sequences = (group[name] for name in self._sequences for group in self.groups)
-        return bool(tensors) or not {tuple}.issuperset(map(type, sequences))
+        sequences = (group[name] for name in self.program.reads.lengths for group in self.groups)
+        return mutable or not {tuple}.issuperset(map(type, sequences))
 
     @abstractmethod
     def set_options(self, numbers: list[Any], tensors: dict[int, Tensor]) -> None:

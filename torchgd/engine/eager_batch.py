@@ -29,7 +29,7 @@ class EagerBatch(Batch):
         self._sparse_columns = [column for column, entry in entries if entry.follows_gradient]
         effects = (i for i in self.program.whole if i.op in ("keep", "store"))
         self._scalar_effects = [effect for effect in effects if not effect.per_element]
-        self._differentiable = bool(slots[0].group.get("differentiable"))
+        self._differentiable = slots[0].differentiable
 
     def settle(self, written: memory.Regions) -> None:
         """torch's operations find the tensors themselves."""
@@ -98,7 +98,7 @@ class EagerBatch(Batch):
             number = self._numbers[self.group_offsets[id(slot.group)] + detail]
         if isinstance(number, Tensor):
             return number.reshape(()).to(signals.home(number.device), dtype, copy=True)
-        return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+        return torch.scalar_tensor(float(number), dtype=dtype, device="cpu")
 
     def _update_cohort(self, scalars: Scalars, slot: Slot, rows: list[Row]) -> None:
         verdict, *stores = self._scalar_effects
@@ -115,7 +115,10 @@ class EagerBatch(Batch):
         else:
             write(tensors)
         for column, value in counters:
-            _copy([row[column] for row in rows], [value] * len(rows))
+            if len(rows) == 1:
+                rows[0][column].fill_(value)
+            else:
+                _copy([row[column] for row in rows], [value] * len(rows))
 
     def _write(self, schedule: Schedule, skip: Tensor | None, rows: list[Row]) -> None:
         if self.program.formats.is_complex:

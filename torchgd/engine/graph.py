@@ -63,7 +63,12 @@ class Value:
     def __truediv__(self, other: Operand) -> Value:
         divisor = lift(other)
         if self.level == Level.ELEMENT > divisor.level:
-            return (1 / divisor) * self
+            # Multiplying is several times as fast. The power of two keeps the reciprocal in range.
+            size = abs(divisor)
+            scale = apply(
+                "where", size < 2.0**-100, 2.0**64, apply("where", size > 2.0**100, 2.0**-64, 1)
+            )
+            return 1 / (scale * divisor) * (scale * self)
         return apply("div", self, divisor)
 
     def __pow__(self, exponent: Operand) -> Value:

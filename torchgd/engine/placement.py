@@ -6,7 +6,9 @@ import shutil
 import warnings
 from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -39,16 +41,23 @@ def obstacle(group: Mapping[str, Any], tensors: list[Tensor], sparse: bool) -> s
 
 @cache
 def triton_obstacle(device: torch.device) -> str | None:
-    if find_spec("triton") is None:
-        reason = "Triton is not installed"
-    elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        reason = "Triton's launcher needs a C compiler (gcc, clang or $CC)"
-    elif torch.version.hip or torch.cuda.get_device_capability(device) < (7, 0):
-        reason = "the kernels need an NVIDIA GPU of compute capability 7.0 or higher"
-    else:
-        return None
-    warnings.warn(f"torchgd uses plain torch operations on {device}: {reason}", stacklevel=1)
+    if reason := _why_triton_cannot_run(device):
+        warnings.warn(f"torchgd uses plain torch operations on {device}: {reason}", stacklevel=1)
     return reason
+
+
+def _why_triton_cannot_run(device: torch.device) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton's launcher needs a C compiler (gcc, clang or $CC)"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (7, 0):
+        return "the kernels need an NVIDIA GPU of compute capability 7.0 or higher"
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()
+    except CalledProcessError:
+        return "Triton cannot build its launcher; are Python's headers (python3-dev) installed?"
+    return None
 
 
 @cache

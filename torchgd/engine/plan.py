@@ -86,7 +86,7 @@ class Plan:
             raise Stale
         if self._idle and any(grad is not None for grad in map(grad_of, self._idle)):
             raise Stale
-        if self._volatile or self._numbers.changed():
+        if self._numbers.changed() or self._volatile:
             self._read_options()
         states = self._draft or states
         try:
@@ -120,31 +120,25 @@ class Plan:
         self._volatile = False
         for batch in self.batches:
             self._volatile |= batch.read_options()
-        if self._volatile:
-            self._numbers.forget()
 
 
 class OptionWatch:
-    """Notices a change to some options in any group, at the speed of a list comparison."""
+    """Notices when some options of any group are assigned, without running Python per group."""
 
     def __init__(self, groups: Groups, names: Iterable[str]) -> None:
         pairs = [(group, name) for name in names for group in groups]
         self._groups, self._names = [g for g, _ in pairs], [name for _, name in pairs]
-        self._last: list[Any] | None = None
-        self.changed()
-
-    def forget(self) -> None:
-        self._last = None
+        self._last = self._options()
 
     def changed(self) -> bool:
-        options = list(map(dict.get, self._groups, self._names))
-        try:
-            if options == self._last:
-                return False
-        except (RuntimeError, ValueError):  # a tensor or array of several elements
-            pass
-        self._last = options
+        # By identity: comparing a tensor's value would wait for its device.
+        if all(map(is_, map(dict.get, self._groups, self._names), self._last)):
+            return False
+        self._last = self._options()
         return True
+
+    def _options(self) -> list[Any]:
+        return list(map(dict.get, self._groups, self._names))
 
 
 def _members(groups: Groups) -> list[Any]:

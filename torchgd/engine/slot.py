@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import reduce
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from torchgd.engine import memory, placement, sharding, storage
 from torchgd.engine.graph import lift
-from torchgd.engine.program import Formats, Program, Programs
+from torchgd.engine.program import LOW_BITS, Formats, Program, Programs
 from torchgd.engine.signals import Guards
-from torchgd.engine.tracing import Entry, Rule
+from torchgd.engine.tracing import Entry
 
 Groups = list[dict[str, Any]]
 
@@ -63,7 +64,7 @@ def check_entry(name: str, param: Tensor, entry: Entry, value: Any) -> None:
     """Refuse a value that cannot be this entry of this parameter's state."""
     subject = f"state {entry.name!r} of {name}"
     if not entry.per_element:
-        if not (value.numel() == 1 if isinstance(value, Tensor) else type(value) in (int, float)):
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)):
             raise ValueError(f"{subject} must be a single number")
     elif not isinstance(value, Tensor):
         raise ValueError(f"{subject} must be a tensor, not {type(value).__name__}")
@@ -96,7 +97,9 @@ class Slot:
         usual = (param.dtype, param.layout)
         self.grad_dtype, self.grad_layout = context.last_gradients.get(id(param), usual)
         self.sparse = self.grad_layout != param.layout
-        self._check_kinds(context.programs.rule)
+        self._rule = context.programs.rule
+        self.differentiable = bool(self._rule.defaults.get("differentiable"))
+        self._check_kinds()
         self.program = find_program(context, group, param.dtype, state, self.grad_dtype)
 
         tensors = {"": local}
@@ -116,8 +119,9 @@ class Slot:
 
         self.lacks_state = any(state.get(e.name) is None for e in self.program.entries)
         self.has_sparse_state = any(getattr(v, "is_sparse", False) for v in state.values())
-        self.is_new = any(state.get(e.name) is None for e in self._own_buffers())
-        self.obstacle = placement.obstacle(group, list(tensors.values()), self.sparse)
+        self.is_new = any(state.get(e.name) is None for e in self._marks_of_age())
+        options = {"differentiable": True} if self.differentiable else group
+        self.obstacle = placement.obstacle(options, list(tensors.values()), self.sparse)
         self.strides = () if self.obstacle else memory.dense_strides(local)
         self.overlaps = False
 
@@ -159,7 +163,9 @@ class Slot:
             if entry.follows_gradient and self.sparse:
                 grad: Any = param.grad
                 indices, values = grad._indices()[:, :0], grad._values()[:0].to(dtype)
-                return torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
+                return torch.sparse_coo_tensor(
+                    indices, values, param.shape, device=param.device, check_invariants=False
+                )
             start = self._start(entry)
             return torch.full_like(
                 param, complex(start, start) if dtype.is_complex else start, dtype=dtype
@@ -189,6 +195,8 @@ class Slot:
         return torch.full((), start, dtype=entry.dtype, device=device)
 
     def _start(self, entry: Entry) -> float:
+        if isinstance(entry.start, str):
+            return self._rule.defaults[entry.start]
         start = lift(entry.start)
         if start.op == "constant":
             return start.detail
@@ -196,15 +204,22 @@ class Slot:
         option = numbers[start.detail]
         return option.item() if isinstance(option, Tensor) else option
 
-    def _own_buffers(self) -> Iterator[Entry]:
-        return (e for e in self.program.entries if e.per_element and e.dtype.is_floating_point)
+    def _marks_of_age(self) -> list[Entry]:
+        """The rule's own state if it has any: a counter or low bits can come before or after it."""
+        entries = self.program.entries
+        return [e for e in entries if e.name not in ("step", LOW_BITS)] or entries
 
-    def _check_kinds(self, rule: Rule) -> None:
-        param = self.param
+    def _check_kinds(self) -> None:
+        param, rule = self.param, self._rule
         if not {param.dtype.to_real(), self.grad_dtype.to_real()} <= storage.FORMATS:
             raise TypeError(
                 f"{self.name} is {param.dtype} with a {self.grad_dtype} gradient; "
                 "a step needs float64, float32, bfloat16, float16 or complex values"
+            )
+        if self.differentiable and param.is_leaf and param.requires_grad:
+            raise RuntimeError(
+                f"{self.name} is a leaf that requires grad, which a differentiable step cannot "
+                "change in place; optimize its clone()"
             )
         if self.grad_dtype.is_complex != param.is_complex():
             raise TypeError(f"{self.name} is {param.dtype}, but its gradient is {self.grad_dtype}")

@@ -17,7 +17,7 @@ from torchgd.engine.tracing import Rule
 
 
 class Stepper:
-    """Holds an optimizer's plan between steps. Nothing here is saved or copied."""
+    """Holds an optimizer's plan between steps."""
 
     def __init__(self, rule: Rule, norm_group: Any, partitioner: str | None) -> None:
         self._programs, self._last_gradients = Programs(rule), dict[int, Any]()
@@ -57,6 +57,13 @@ class Stepper:
                 batch.update(work, _on(batch.signals_device, self._signals))
                 torch.autograd.graph.increment_version(work.stepped)
             self._plan = None if plan.is_single_use else plan
+
+    def settings(self) -> tuple[str | None, str | None]:
+        """All that a copy of the optimizer needs of this, as plain values."""
+        return sharding.group_name(self.norm_group), self.partitioner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self.settings(),)  # for subclasses that pickle their whole __dict__
 
     def context(self, groups: Groups, loss_scaled: bool = False) -> Context:
         guards = signals.Guards(loss_scaled, any(group.get("skip_nonfinite") for group in groups))
@@ -113,6 +120,11 @@ def _check_capturable(plan: Plan) -> None:
             "take one ordinary step first"
         )
     for batch in plan.batches:
+        if batch.slots[0].backend == "triton" and torch.__version__ < "2.11":
+            raise RuntimeError(
+                "capturing the kernels needs torch 2.11, which can pin memory during a capture; "
+                "upgrade, or pass fused=False"
+            )
         counts = any(not entry.per_element for entry in batch.program.entries)
         if counts and not all(group.get("capturable") for group in batch.groups):
             raise RuntimeError(

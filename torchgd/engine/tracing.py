@@ -8,6 +8,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,6 +54,8 @@ class Rule:
 
 
 def is_number(option: Any) -> bool:
+    if isinstance(option, np.ndarray):
+        return option.ndim == 0
     return isinstance(option, (Real, Tensor)) and not isinstance(option, bool)
 
 
@@ -69,15 +72,15 @@ class Reads:
     def __init__(self) -> None:
         self.flags: dict[str, Any] = {}
         self.numbers: list[tuple[str, int | None]] = []
+        self.lengths: dict[str, int] = {}
         self.branches: dict[tuple[int, str, float], bool] = {}
-
-    @property
-    def names(self) -> set[str]:
-        return {*self.flags, *(name for name, _ in self.numbers)}
 
     def numbers_of(self, group: Mapping[str, Any]) -> list[Any] | None:
         """Return the group's numeric options, or None if the group needs another trace."""
         try:
+            for name, length in self.lengths.items():
+                if len(group[name]) != length:
+                    return None
             numbers = [group[name] if i is None else group[name][i] for name, i in self.numbers]
         except (KeyError, IndexError, TypeError):
             return None
@@ -102,22 +105,23 @@ class Group:
     """
 
     def __init__(self, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        self._options, self.defaults, self._reads = options, defaults, Reads()
+        self._options, self._defaults, self._reads = options, defaults, Reads()
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._options:
             raise AttributeError(f"the parameter group has no option {name!r}")
-        if is_number(self.defaults.get(name)) and not isinstance(self._options[name], bool):
+        if is_number(self._defaults.get(name)) and not isinstance(self._options[name], bool):
             return self._number(name, None, self._options[name])
         return self.get(name)
 
     def get(self, name: str) -> Any:
         """The option, or None if the group does not have it."""
         option: Any = self._options.get(name)
-        default: Any = self.defaults.get(name)
+        default: Any = self._defaults.get(name)
         if is_sequence(default) and not (is_sequence(option) and len(option) == len(default)):
             raise ValueError(f"{name} must hold {len(default)} numbers, not {option!r}")
         if is_sequence(option):
+            self._reads.lengths[name] = len(option)
             return tuple(self._number(name, i, part) for i, part in enumerate(option))
         return self._number(name, None, option) if is_number(option) else self._flag(name)
 
@@ -142,7 +146,7 @@ class Entry(NamedTuple):
 
     name: str
     dtype: torch.dtype
-    start: Operand = 0.0
+    start: Operand | str = 0.0
     per_element: bool = True
     wide: bool = False
     follows_gradient: bool = False
@@ -176,12 +180,17 @@ class State:
         vars(self).update(_entries={}, _assigned=set(), _values={})
 
     def buffer(
-        self, name: str, start: Operand = 0.0, *, wide: bool = False, follows_gradient: bool = False
+        self,
+        name: str,
+        start: Operand | str = 0.0,
+        *,
+        wide: bool = False,
+        follows_gradient: bool = False,
     ) -> None:
         """Declare state of the parameter's shape, starting at a literal or at an option.
 
-        `wide` keeps it in at least float32. `follows_gradient` keeps it sparse while the
-        gradient is.
+        A string as `start` names one of the optimizer's `defaults`. `wide` keeps the state in at
+        least float32. `follows_gradient` keeps it sparse while the gradient is.
         """
         stored, arithmetic, _ = self._dtypes
         dtype = torch.promote_types(stored, arithmetic) if wide else stored
@@ -224,7 +233,7 @@ class State:
             raise TypeError(f"state.{entry.name} is read-only")
         if entry.name in self._entries:
             raise TypeError(f"state.{entry.name} must be declared once, before its first use")
-        if lift(entry.start).op not in ("constant", "number"):
+        if not isinstance(entry.start, str) and lift(entry.start).op not in ("constant", "number"):
             raise TypeError(f"state.{entry.name} must start at a literal or at an option")
         self._entries[entry.name] = entry
         self._values[entry.name] = self._read(entry)

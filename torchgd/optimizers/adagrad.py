@@ -24,7 +24,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
 
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
-        state.buffer("sum", start=group.defaults["initial_accumulator_value"])
+        state.buffer("sum", start="initial_accumulator_value")
         p, g = decay_weights(p, g, group)
         state.sum = state.sum + g * g
         lr = group.lr / (1 + (state.step - 1) * group.lr_decay)

@@ -44,7 +44,7 @@ class NAG(Momentum):
                 p.detach().copy_(original)
             self._at_base_point = nested
 
-    def _update(self) -> None:
+    def _fused_step(self) -> None:
         if self._at_base_point:
             raise RuntimeError("step() inside base_point() would be undone on leaving it")
-        super()._update()
+        super()._fused_step()

@@ -5,7 +5,7 @@ from torch.optim.optimizer import ParamsT
 
 from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
-from torchgd.ops import sqrt, where
+from torchgd.ops import where
 from torchgd.optimizer import FusedOptimizer
 from torchgd.options import Options, check_non_negative
 
@@ -22,9 +22,7 @@ class NormalizedGD(FusedOptimizer):
 
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
-        # In two halves, because 1 / ‖g‖ overflows where a gradient all but vanishes.
-        half = where(state.grad_norm == 0, 0, 1 / sqrt(state.grad_norm))
-        return p - group.lr * half * (half * g)
+        return where(state.grad_norm == 0, p, p - group.lr * (g / state.grad_norm))
 
     def __init__(self, params: ParamsT, lr: float | Tensor, **options: Unpack[Options]) -> None:
         check_non_negative(lr=lr)

@@ -94,7 +94,7 @@ class Schedule:
         """For each of `effects`, its value in each row. `start` is the first element's index."""
         results: list[list[Tensor]] = []
         for position, (function, operands, keywords) in enumerate(self._calls):
-            args = [results[x] if type(x) is Result else x for x in operands]
+            args: list[Any] = [results[x] if type(x) is Result else x for x in operands]
             if function == "load":
                 result = [_load(row[args[0]], args[1]) for row in rows]
             elif isinstance(function, str):
@@ -208,7 +208,17 @@ def _function(instruction: Instruction) -> Callable[..., Tensor]:
         return lambda tensor: tensor.to(instruction.dtype)
     if instruction.op == "bitcast":
         return _bitcast
+    if instruction.op in ("where", "lerp"):
+        return lambda *operands: getattr(torch, instruction.op)(*_on_one_device(operands))
     return OPERATORS.get(instruction.op) or getattr(torch, instruction.op)
+
+
+def _on_one_device(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Make the host's scalars anew on the device: copying them there would wait for it."""
+    device = next((operand.device for operand in operands if not operand.is_cpu), None)
+    if device is None:
+        return operands
+    return [torch.empty_like(x, device=device).fill_(x) if x.is_cpu else x for x in operands]
 
 
 def _load(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -221,7 +231,7 @@ def _bitcast(tensor: Tensor) -> Tensor:
 
 
 def _fill(like: Tensor, value: Tensor) -> Tensor:
-    return torch.empty_like(like, dtype=value.dtype).copy_(value)
+    return torch.empty_like(like, dtype=value.dtype).fill_(value)
 
 
 def _ramp(like: Tensor, first: Tensor, rise: Tensor, start: int) -> Tensor:

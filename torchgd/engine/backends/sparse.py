@@ -60,6 +60,11 @@ def _padded(part: Tensor, parts: dict[int, Tensor]) -> Tensor:
         if other is not part:
             zeros = torch.zeros_like(other.values(), dtype=part.dtype)
             padded = padded + torch.sparse_coo_tensor(
-                other.indices(), zeros, part.shape, is_coalesced=True, check_invariants=False
+                other.indices(),
+                zeros,
+                part.shape,
+                device=part.device,
+                is_coalesced=True,
+                check_invariants=False,
             )
     return padded.coalesce()

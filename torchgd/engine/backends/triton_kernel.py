@@ -60,10 +60,11 @@ def sweep(
     for column in tl.static_range(GRAD + 1, WIDTH):
         if (COLUMNS >> column) & 1:
             addresses |= tl.load(row + column)
-    lanes = tl.arange(0, BLOCK)
     if active:
         # 128-bit accesses need a whole block and aligned addresses; DDP's views have neither.
         if (left >= BLOCK) & ((addresses & 15) == 0):
-            WHOLE(row, 0, 0, scratch, start, lanes, 0)
+            WHOLE(row, 0, 0, scratch, start, tl.arange(0, BLOCK), 0)
         else:
-            MASKED(row, 0, 0, scratch, start, lanes, lanes < left)
+            # As a tile, neighbouring threads get neighbouring elements without a shuffle.
+            tile = tl.arange(0, 8)[:, None] * (BLOCK // 8) + tl.arange(0, BLOCK // 8)[None, :]
+            MASKED(row, 0, 0, scratch, start, tile, tile < left)

@@ -1,5 +1,6 @@
 """Launches the GPU kernels on a table: two launches a step, and no wait for the device."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,14 @@ ELEMENTS_PER_THREAD = 8  # one 128-bit access for the narrowest dtype
 CHUNK = ELEMENTS_PER_THREAD * 32 * WARPS
 # Without fused multiply-adds the arithmetic rounds as the rule is written.
 OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
+
+ARGUMENTS = {
+    "rows": torch.int64,
+    "owners": torch.int64,
+    "signals": torch.float64,
+    "scratch": torch.float64,
+    "row_count": 0,
+}
 
 # A graph replays the copy from these host buffers for as long as it lives, which nobody tells us.
 _captured: list[Any] = []
@@ -51,21 +60,17 @@ def sweep_constants(program: Program, code: Code) -> dict[str, Any]:
     }
 
 
-class Launch:
-    """A kernel with its grid and constants. Only the first call pays for Triton's look-up."""
+def bind(kernel: Any, blocks: int, constants: dict[str, Any]) -> Callable[..., None]:
+    """Compile and load a kernel now, so that no failure comes between a step's two launches.
 
-    def __init__(self, kernel: Any, blocks: int, constants: dict[str, Any]) -> None:
-        self._kernel, self._grid, self.constants = kernel, (blocks, 1, 1), constants
-        self._constants_in_order = [constants[n] for n in kernel.arg_names if n in constants]
-        self._direct: Any = None
-
-    def __call__(self, *arguments: Any) -> None:
-        if self._direct is not None:
-            self._direct(*arguments, *self._constants_in_order)
-            return
-        compiled = self._kernel[self._grid](*arguments, **self.constants, **OPTIONS)
-        if compiled is not None:  # the interpreter compiles nothing
-            self._direct = compiled[self._grid]
+    The function returned takes the other arguments, and skips Triton's look-up of the kernel.
+    """
+    grid = (blocks, 1, 1)
+    examples = [ARGUMENTS[name] for name in kernel.arg_names if name not in constants]
+    compiled = kernel.warmup(*examples, grid=grid, **constants, **OPTIONS)
+    launch = kernel[grid] if compiled is None else compiled[grid]  # None in the interpreter
+    last = [constants[name] for name in kernel.arg_names if name in constants]
+    return lambda *arguments: launch(*arguments, *last)
 
 
 class Launcher:
@@ -75,13 +80,15 @@ class Launcher:
 
     def __init__(self, program: Program, table: Table, device: torch.device) -> None:
         self._program, self._table, self._device = program, table, device
-        blocks = triton.cdiv(len(table.rows), ROWS_PER_BLOCK)
-        self._prepare = Launch(triton_kernel.prepare, blocks, prepare_constants(program))
-        self._update = self._sweep(program.kernel_code[1])
         self._on_gpu = device.type == "cuda"
         self._guard = device.index if self._on_gpu else -1
         self._stream: int | None = None
         self._options: dict[int, Tensor] = {}
+        blocks, constants = triton.cdiv(len(table.rows), ROWS_PER_BLOCK), prepare_constants(program)
+        self._scratch_shape = (len(table.rows), constants["SCRATCH_WIDTH"])
+        with torch.cuda.device(self._guard):
+            self._prepare = bind(triton_kernel.prepare, blocks, constants)
+            self._update = self._sweep(program.kernel_code[1])
 
     def read_tensor_options(self, options: dict[int, Tensor]) -> None:
         self._options = {}
@@ -110,12 +117,12 @@ class Launcher:
             return sums.sum(0)
 
     @cached_property
-    def _squares(self) -> Launch:
+    def _squares(self) -> Callable[..., None]:
         return self._sweep(signals.squares(self._program.formats.grad))
 
-    def _sweep(self, code: Code) -> Launch:
+    def _sweep(self, code: Code) -> Callable[..., None]:
         constants = sweep_constants(self._program, code)
-        return Launch(triton_kernel.sweep, len(self._table.owners), constants)
+        return bind(triton_kernel.sweep, len(self._table.owners), constants)
 
     def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, the chunks' owners and room for coefficients, ready on the current stream."""
@@ -132,8 +139,7 @@ class Launcher:
         return self._rows, *self._fixed
 
     def _fixed_tables(self, keep: list[Any]) -> tuple[Tensor, Tensor]:
-        shape = (len(self._table.rows), self._prepare.constants["SCRATCH_WIDTH"])
-        scratch = torch.empty(shape, dtype=torch.float64, device=self._device)
+        scratch = torch.empty(self._scratch_shape, dtype=torch.float64, device=self._device)
         return self._upload(self._table.owners, keep), scratch
 
     def _upload(self, array: np.ndarray, keep: list[Any]) -> Tensor:

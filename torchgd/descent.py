@@ -79,7 +79,10 @@ def minimize(
     if not _is_finite(visits[0]):
         raise ValueError(f"fn or start is not finite: fn({start}) is {visits[0][1].item()}")
     for _ in range(steps):
-        optimizer.step(closure)  # type: ignore[arg-type]
+        try:
+            optimizer.step(closure)  # type: ignore[arg-type]
+        except FloatingPointError:  # Newton refuses a step that other rules would take to NaN.
+            break
         visit = _visit(fn, point, optimizer)
         if not _is_finite(visit):
             break

@@ -1,5 +1,6 @@
 import copy
 import itertools
+import weakref
 from functools import partial
 
 import pytest
@@ -83,9 +84,18 @@ def test_chunked_batch_descent_equals_the_one_shot_gradient(model, data, form, d
 CLASS_WEIGHTS = torch.tensor([1.0, 5.0, 0.2], dtype=torch.float64)
 
 
+class RootLoss(nn.CrossEntropyLoss):
+    def forward(self, output, labels):
+        return super().forward(output, labels).sqrt()
+
+
 @pytest.mark.parametrize(
     "loss_fn",
     [
+        lambda output, labels: cross_entropy(output, labels),
+        lambda output, labels: cross_entropy(output, labels, CLASS_WEIGHTS),
+        lambda output, labels: cross_entropy(output, labels, reduction="sum"),
+        RootLoss(),
         cross_entropy,
         nn.CrossEntropyLoss(weight=CLASS_WEIGHTS),
         nn.NLLLoss(weight=CLASS_WEIGHTS),
@@ -104,7 +114,69 @@ def test_chunks_are_exact_for_losses_that_do_not_divide_by_the_batch_size(data, 
     assert_equal(history.loss, [loss])
 
 
-def test_batch_norm_over_several_chunks_warns(data):
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_ridge_loss_is_exact_in_chunks_and_in_validation(model, data, form, device):
+    def ridge(output, y):
+        return (output - y).square().sum() + model.weight.square().sum()
+
+    loss, weight = one_shot_step(model, ridge, *data)
+    seen = inputs_seen_by(model.to(device))
+    given = FORMS[form](*data)
+    options = {"batch_size": None, "epochs": 1, "chunk_size": 5, "validation": given}
+    history = fit(model, ridge, given, sgd(model), **options)
+    assert max(len(chunk) for chunk in seen) == 5
+    assert_equal(model.weight.cpu(), weight)
+    after = ridge(model.cpu()(data[0]), data[1]).item()
+    assert history.loss + history.validation_loss == pytest.approx([loss, after], rel=1e-14)
+
+
+def test_default_chunks_are_exact_for_a_sum_with_one_sample_left_over(model):
+    x, y = torch.randn(1025, 3, dtype=torch.float64), torch.randn(1025, dtype=torch.float64)
+    model.register_forward_hook(lambda _, __, output: output.squeeze())
+
+    def loss_fn(output, y):
+        return (output - y).square().sum() / 1000
+
+    _, weight = one_shot_step(model, loss_fn, x, y)
+    fit(model, loss_fn, (x, y), sgd(model), batch_size=None, epochs=1)
+    assert_equal(model.weight, weight)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_recomputed_chunks_keep_their_dropout(model, data, device):
+    net = nn.Sequential(nn.Dropout(), model).to(device)
+    before = model.weight.detach().clone()
+    options = {"batch_size": None, "epochs": 1, "chunk_size": 5}
+    history = fit(net, lambda output, _: output.sum(), data, sgd(net, 1), **options)
+    # The loss is linear in the weight, so it equals gradient · weight if both saw the same masks.
+    assert_equal(((before - model.weight) * before).sum().item(), history.loss[0])
+
+
+@pytest.mark.parametrize("loss_fn", [mse_loss, lambda output, y: (output - y).norm()])
+def test_batch_descent_holds_the_activations_of_one_chunk(data, loss_fn):
+    net = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).double()
+    activations, alive = [], []
+
+    def record(_, __, output):
+        activations.append(weakref.ref(output.untyped_storage()))
+        alive.append(sum(reference() is not None for reference in activations))
+
+    net[1].register_forward_hook(record)
+    fit(net, loss_fn, data, sgd(net), batch_size=None, epochs=1, chunk_size=5)
+    assert max(alive) == 1
+
+
+def test_batch_norm_sees_all_the_data_at_once():
+    x, y = torch.randn(1100, 3, dtype=torch.float64), torch.randn(1100, 3, dtype=torch.float64)
+    model = nn.BatchNorm1d(3, dtype=torch.float64)
+    loss, weight = one_shot_step(model, mse_loss, x, y)
+    history = fit(model, mse_loss, (x, y), sgd(model), batch_size=None, epochs=1)
+    assert_equal(model.weight, weight)
+    assert_equal(history.loss, [loss])
+
+
+def test_batch_norm_in_chunks_that_were_asked_for_warns(data):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)).double()
     with pytest.warns(UserWarning, match="BatchNorm"):
         fit(model, mse_loss, data, sgd(model), batch_size=None, epochs=1, chunk_size=5)
@@ -195,11 +267,12 @@ def test_a_seed_fixes_shuffling_and_dropout_and_spares_the_global_generator(
         partial(torch.optim.LBFGS, max_iter=50, tolerance_grad=1e-12, tolerance_change=0),
     ],
 )
-def test_closure_optimizers_solve_least_squares_in_one_epoch(model, data, make_optimizer):
+@pytest.mark.parametrize("loss_fn", [mse_loss, lambda output, y: (output - y).square().mean()])
+def test_closure_optimizers_solve_least_squares_in_one_epoch(model, data, make_optimizer, loss_fn):
     x, y = data
     before = mse_loss(model(x), y).item()
     optimizer = make_optimizer(model.parameters())
-    history = fit(model, mse_loss, data, optimizer, batch_size=None, epochs=1, chunk_size=5)
+    history = fit(model, loss_fn, data, optimizer, batch_size=None, epochs=1, chunk_size=5)
     exact = torch.linalg.solve(x.T @ x, x.T @ y)
     torch.testing.assert_close(model.weight.T, exact, rtol=0, atol=1e-6)
     assert_equal(history.loss, [before])
@@ -260,6 +333,11 @@ def test_divergence_points_at_the_learning_rate(model, data, lr, batch_size, dev
     model.to(device)
     with pytest.raises(FloatingPointError, match=r"diverging.*Lower the learning rate"):
         fit(model, mse_loss, data, sgd(model, lr), batch_size=batch_size, epochs=30)
+
+
+def test_a_blow_up_inside_the_first_epoch_is_divergence(model, data):
+    with pytest.raises(FloatingPointError, match=r"diverging.*epoch 1\."):
+        fit(model, mse_loss, data, sgd(model, 10), batch_size=1, epochs=1)
 
 
 def test_one_bad_sample_does_not_reach_the_weights(model, data):

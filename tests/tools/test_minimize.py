@@ -66,6 +66,12 @@ def test_an_overflow_ends_the_path_at_its_last_finite_point():
     assert path.points.tolist() == [(-2.0) ** k for k in range(512)]
 
 
+@pytest.mark.parametrize("make_optimizer", [halving, torchgd.Newton])
+def test_an_infinite_gradient_ends_the_path_for_newton_as_for_other_rules(make_optimizer):
+    path = minimize(torch.sqrt, 0.0, make_optimizer, steps=3)
+    assert (path.points.tolist(), path.diverged) == ([0], True)
+
+
 def test_other_tensors_get_no_gradient():
     weight = torch.tensor(1.0, requires_grad=True)
     minimize(lambda p: weight * bowl(p), 1.0, halving, steps=1)

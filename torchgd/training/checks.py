@@ -1,0 +1,61 @@
+"""Checks of ``fit``'s arguments, all made before the first step."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+from torchgd.training.batches import Data
+from torchgd.training.objective import parameters_of
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if count is None and name != "epochs":
+            continue
+        if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+            raise ValueError(f"{name} must be an integer of at least 1, got {count!r}")
+
+
+def check_batching(
+    data: Data, validation: Data | None, batch_size: Any, epochs: int, steps_per_epoch: int | None
+) -> None:
+    if isinstance(data, DataLoader):
+        if batch_size is None and data.drop_last:
+            raise ValueError("Batch descent needs every sample, but the DataLoader has drop_last")
+        if batch_size not in (None, "loader", data.batch_size):
+            raise ValueError(
+                f"batch_size is {batch_size}, but the DataLoader's is {data.batch_size}. "
+                "Leave batch_size out, or pass the DataLoader's dataset."
+            )
+    elif batch_size == "loader":
+        raise TypeError("Give batch_size: None for batch, 1 for stochastic, n for mini-batch")
+    if isinstance(data, Iterator) and (batch_size is None or (epochs > 1 and not steps_per_epoch)):
+        raise ValueError(
+            "An iterator can be read only once. Give it a batch_size, with epochs=1 or "
+            "steps_per_epoch; or pass a list or a Dataset."
+        )
+    if isinstance(validation, Iterator):
+        raise ValueError("validation is read every epoch, but an iterator can be read only once")
+
+
+def schedules_by_step(
+    scheduler: LRScheduler | None, schedule_by: str | None, optimizer: Optimizer
+) -> bool:
+    if schedule_by not in (None, "epoch", "step"):
+        raise ValueError(f'schedule_by must be "epoch" or "step", got {schedule_by!r}')
+    if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+        raise ValueError("scheduler must be a scheduler of the optimizer that fit is given")
+    if schedule_by == "step" and isinstance(scheduler, ReduceLROnPlateau):
+        raise ValueError("ReduceLROnPlateau watches an epoch's loss, so it cannot advance by step")
+    return schedule_by == "step" if schedule_by else isinstance(scheduler, OneCycleLR | CyclicLR)
+
+
+def device_of(model: nn.Module, optimizer: Optimizer) -> torch.device:
+    if parameters_of(optimizer).isdisjoint(model.parameters()):
+        raise ValueError("The optimizer holds none of the model's parameters")
+    return next(model.parameters()).device

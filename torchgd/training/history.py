@@ -1,0 +1,92 @@
+"""The losses that ``fit`` records, and the signs that they diverge."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from torch import Tensor
+
+_STEPS_BETWEEN_GPU_READS = 64
+
+
+@dataclass
+class History:
+    """What :func:`fit` saw, one entry an epoch.
+
+    Attributes:
+        loss: the mean over the epoch's samples, each measured just before the step that used it.
+        validation_loss: measured after the epoch; empty without validation data.
+        lr: the first parameter group's learning rate as the epoch began.
+        converged: whether training stopped because the loss had settled for ``patience`` epochs.
+        name: the optimizer's class name, which plots use as the label.
+    """
+
+    loss: list[float] = field(default_factory=list)
+    validation_loss: list[float] = field(default_factory=list)
+    lr: list[float] = field(default_factory=list)
+    converged: bool = False
+    name: str = "loss"
+
+
+class Tally:
+    """One epoch's loss, checked for divergence as it is added up."""
+
+    def __init__(self, epoch: int, lr: float, *, sums: bool) -> None:
+        self.epoch, self.lr, self.sums = epoch, lr, sums
+        self.steps = self.samples = 0
+        self.total = self.first = 0.0
+        self.unread: list[tuple[Tensor, int]] = []
+
+    def add(self, loss: Tensor, samples: int) -> None:
+        self.steps += 1
+        if loss.is_cpu:
+            self._count(loss.item(), samples)
+            return
+        # Reading a loss off a GPU stalls its queue, so only the first step and a few others do.
+        self.unread.append((loss.detach(), samples))
+        if self.steps % _STEPS_BETWEEN_GPU_READS == 1:
+            self._read()
+
+    def loss(self) -> float:
+        self._read()
+        if not self.samples:
+            raise ValueError(f"The data gave no samples in epoch {self.epoch}")
+        return self.total if self.sums else self.total / self.samples
+
+    def opening_loss(self) -> float:
+        """The loss before the first step, on the scale of an epoch's loss."""
+        return self.first * (self.steps if self.sums else 1)
+
+    def _read(self) -> None:
+        for loss, samples in self.unread:
+            self._count(loss.item(), samples)
+        self.unread.clear()
+
+    def _count(self, value: float, samples: int) -> None:
+        if not math.isfinite(value):
+            raise FloatingPointError(self._not_finite(value))
+        if not self.samples:
+            self.first = value
+        self.total += value if self.sums else value * samples
+        self.samples += samples
+
+    def _not_finite(self, value: float) -> str:
+        advice = "check the data and the model for NaN or inf."
+        if self.epoch == self.steps == 1:
+            return f"The loss is {value} before any step, whatever the learning rate: {advice}"
+        return f"{diverging(value, self.epoch, self.lr)} If that does not help, {advice}"
+
+
+def is_climbing(losses: list[float], patience: int) -> bool:
+    """Whether the loss stopped improving by rising: from its start, or in every recent epoch."""
+    recent = losses[-patience - 1 :]
+    rose_throughout = patience > 2 and all(a < b for a, b in pairwise(recent))
+    low = min(losses[0], recent[0]) if rose_throughout else losses[0]
+    return losses[-1] > low + 0.1 * abs(low)
+
+
+def diverging(loss: float, epoch: int, lr: float) -> str:
+    return (
+        f"The loss is diverging: it reached {loss:.4g} in epoch {epoch}. "
+        f"Lower the learning rate (it is {lr:g}), or scale the inputs."
+    )

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import latency, paths, precision, quality, step, training
+import torchgd
+from benchmarks import fit, latency, paths, precision, quality, step, training
 from benchmarks.bandwidth import bytes_moved
 from benchmarks.contenders import ORACLE, OURS, RULES, contenders, ours, torchs
 from benchmarks.language_model import TinyTransformer, language_reference
@@ -152,3 +153,19 @@ def test_latency_rows_set_torchgd_beside_its_rivals():
     (grouped,) = latency.scaling([(6, 3)], "cpu", seconds=0)
     assert {OURS, "torch fused", "empty step"} <= tiny.keys()
     assert all(isinstance(grouped[name], Timing) for name in (OURS, "torch fused"))
+
+
+@pytest.mark.parametrize("batch_size", [None, 16])
+def test_the_hand_written_loop_does_the_work_of_fit(batch_size, monkeypatch):
+    monkeypatch.setattr(fit, "CHUNK_SIZE", 16)
+    data, losses = (torch.randn(40, 3), torch.randn(40, 1)), []
+
+    def by_fit(problem, size):
+        return torchgd.fit(*problem, batch_size=size, epochs=fit.EPOCHS, progress=False).loss[-1]
+
+    for train in (fit.by_hand, by_fit):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 1)
+        optimizer = torchgd.SGD(model.parameters(), lr=0.1)
+        losses.append(train(fit.Problem(model, torch.nn.MSELoss(), data, optimizer), batch_size))
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)

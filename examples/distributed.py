@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/distributed.py --strategy fsdp
 
 import argparse
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -68,6 +69,8 @@ def main() -> None:
         print(torchgd.explain(optimizer))
         print(f"loss {losses[0]:.4f} -> {losses[-1]:.4f} in {args.steps} steps")
     dist.destroy_process_group()
+    # A device mesh keeps gloo's threads alive, and one that frees a tensor as Python exits aborts.
+    time.sleep(0.5)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from triton.compiler import ASTSource
 import torchgd
 from torchgd.engine import signals
 from torchgd.engine.backends import triton_kernel, triton_launch
+from torchgd.engine.backends.triton_launch import OPTIONS, PREPARE_OPTIONS
 
 TYPES = {
     "rows": "*i64",
@@ -37,12 +38,12 @@ CASES = [
 ]
 
 
-def inspect(kernel, constants, capability):
+def inspect(kernel, constants, options, capability):
     signature = {name: TYPES.get(name, "constexpr") for name in kernel.arg_names}
     compiled = triton.compile(
         ASTSource(kernel, signature, constants),
         target=GPUTarget("cuda", capability, 32),
-        options=triton_launch.OPTIONS,
+        options=options,
     )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -70,13 +71,12 @@ def main():
             if program.needs_norm:
                 passes["norm"] = signals.squares(dtype)
             case = {"rule": name, "dtype": str(dtype), "options": [*options], "sm": capability}
-            found = inspect(
-                triton_kernel.prepare, triton_launch.prepare_constants(program), capability
-            )
+            constants = triton_launch.prepare_constants(program)
+            found = inspect(triton_kernel.prepare, constants, PREPARE_OPTIONS, capability)
             print(json.dumps(case | {"pass": "prepare"} | found))
             for kind, code in passes.items():
                 constants = triton_launch.sweep_constants(program, code)
-                found = inspect(triton_kernel.sweep, constants, capability)
+                found = inspect(triton_kernel.sweep, constants, OPTIONS, capability)
                 for op in ("load", "store"):  # 16-byte accesses that a thread's elements need
                     size = sum(i.dtype.itemsize for i in code if i.op == op)
                     found[f"{op}s_needed"] = size * triton_launch.ELEMENTS_PER_THREAD // 16

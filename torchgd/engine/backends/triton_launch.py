@@ -23,6 +23,8 @@ ELEMENTS_PER_THREAD = 8  # one 128-bit access for the narrowest dtype
 CHUNK = ELEMENTS_PER_THREAD * 32 * WARPS
 # Without fused multiply-adds the arithmetic rounds as the rule is written.
 OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
+# Left alone, ptxas spills a register to raise occupancy, which a block or two of rows never needs.
+PREPARE_OPTIONS = OPTIONS | {"maxnreg": 128}
 
 ARGUMENTS = {
     "rows": torch.int64,
@@ -60,14 +62,16 @@ def sweep_constants(program: Program, code: Code) -> dict[str, Any]:
     }
 
 
-def bind(kernel: Any, blocks: int, constants: dict[str, Any]) -> Callable[..., None]:
+def bind(
+    kernel: Any, blocks: int, constants: dict[str, Any], options: dict[str, Any]
+) -> Callable[..., None]:
     """Compile and load a kernel now, so that no failure comes between a step's two launches.
 
     The function returned takes the other arguments, and skips Triton's look-up of the kernel.
     """
     grid = (blocks, 1, 1)
     examples = [ARGUMENTS[name] for name in kernel.arg_names if name not in constants]
-    compiled = kernel.warmup(*examples, grid=grid, **constants, **OPTIONS)
+    compiled = kernel.warmup(*examples, grid=grid, **constants, **options)
     launch = kernel[grid] if compiled is None else compiled[grid]  # None in the interpreter
     last = [constants[name] for name in kernel.arg_names if name in constants]
     return lambda *arguments: launch(*arguments, *last)
@@ -87,7 +91,7 @@ class Launcher:
         blocks, constants = triton.cdiv(len(table.rows), ROWS_PER_BLOCK), prepare_constants(program)
         self._scratch_shape = (len(table.rows), constants["SCRATCH_WIDTH"])
         with torch.cuda.device(self._guard):
-            self._prepare = bind(triton_kernel.prepare, blocks, constants)
+            self._prepare = bind(triton_kernel.prepare, blocks, constants, PREPARE_OPTIONS)
             self._update = self._sweep(program.kernel_code[1])
 
     def read_tensor_options(self, options: dict[int, Tensor]) -> None:
@@ -122,7 +126,7 @@ class Launcher:
 
     def _sweep(self, code: Code) -> Callable[..., None]:
         constants = sweep_constants(self._program, code)
-        return bind(triton_kernel.sweep, len(self._table.owners), constants)
+        return bind(triton_kernel.sweep, len(self._table.owners), constants, OPTIONS)
 
     def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, the chunks' owners and room for coefficients, ready on the current stream."""

@@ -125,3 +125,16 @@ def test_a_step_works_with_nowhere_to_cache(monkeypatch):
     p.grad = torch.ones(1)
     torchgd.SGD([p], lr=1.0).step()
     assert p == -1
+
+
+@pytest.mark.parametrize(("dtype", "kept"), [(torch.float32, 1e-36), (torch.float64, 1e-306)])
+def test_a_decaying_average_reaches_zero_and_normal_numbers_stay(dtype, kept):
+    p = Parameter(torch.ones(2, dtype=dtype))
+    optimizer = torchgd.Adam([p])
+    p.grad = torch.full_like(p, kept)
+    optimizer.step()
+    p.grad[0] = 0
+    for _ in range(200):
+        optimizer.step()
+    average = optimizer.state[p]["exp_avg"].tolist()
+    assert average == [0, pytest.approx(kept, rel=1e-5, abs=0)]

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from support import TWIN_NAMES, TWINS, Pair, label
+from support import TWIN_NAMES, TWINS, Pair, assert_near, label
 
 import torchgd
 
@@ -78,3 +78,24 @@ def test_the_namespace_holds_all_of_torch_optim():
         is_ours = name in (*TWIN_NAMES, "lr_scheduler")
         assert (getattr(torchgd, name) is getattr(torch.optim, name)) != is_ours
     assert issubclass(torchgd.AdamW, torchgd.Adam)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", {"eps": 0.0}),
+        ("RMSprop", {"eps": 1e-20}),
+        ("RMSprop", {"centered": True}),
+        ("Rprop", {}),
+    ],
+)
+def test_subnormal_state_is_kept_where_it_shows_in_the_update(backend, name, options):
+    if backend.device == "cuda" and torch.__version__ < "2.10":
+        pytest.skip("Triton 3.5 flushes subnormals")
+    pair = Pair(backend, name, backend.params(64), **options)
+    scale = 1e-39 if name == "Rprop" else 1e-19
+    for _ in range(100):
+        pair.step([scale * (1 + 0.2 * torch.randn_like(pair.params[0]))])
+    assert pair.params[0].isfinite().all()
+    assert_near(pair.params[0], pair.copies[0])
+    assert all(value.all() for value in pair.ours.state[pair.params[0]].values())

@@ -45,6 +45,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     counts_steps: ClassVar[bool] = True
     """Whether the state has a `step` even when nothing reads it."""
+    flushes_state: ClassVar[bool] = False
+    """Whether kernels may store subnormal state as zero. An `eps` below 1e-10 forbids it."""
     takes_sparse: ClassVar[bool] = False
     """Whether a zero gradient changes nothing, so that the rule may run on some rows alone."""
     _sparse_advice: ClassVar[str] = ""
@@ -163,7 +165,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
         name, sparse = type(self).__name__, (self.takes_sparse, self._sparse_advice)
-        rule = Rule(name, self.rule, self.defaults, self.counts_steps, *sparse)
+        rule = Rule(name, self.rule, self.defaults, self.counts_steps, self.flushes_state, *sparse)
         self._stepper = Stepper(rule, norm_group, partitioner)
 
     def _survey(self) -> list[Slot]:

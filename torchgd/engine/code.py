@@ -8,6 +8,7 @@ Besides arithmetic, code holds these instructions, each addressed by its `detail
     load, store          through an address in that row: an element, or a 0-dim state
     keep, coefficient    write and read what is computed once a tensor
     ramp                 its first argument, plus its second times the element's position
+    flush                its first argument, or in a kernel 0 if that is smaller than its second
     sum                  add up over the elements
 """
 
@@ -68,7 +69,7 @@ def single(value: Value) -> Code:
 
 
 def expand(value: Value) -> Value:
-    """Spell an operation that only torch has in those that every compiler has."""
+    """Spell an operation in those that every compiler has."""
     match value.op, value.args:
         case "maximum", (a, b):
             return where((a > b) | (a != a), a, b)
@@ -76,6 +77,8 @@ def expand(value: Value) -> Value:
             return where((a < b) | (a != a), a, b)
         case "sign", (x,):
             return where(x > 0, 1, where(x < 0, -1, 0))
+        case "flush", (x, smallest):
+            return where(abs(x) < smallest, 0, x)
         case "lerp", (start, end, weight):
             near = abs(weight) < 0.5
             return where(near, start, end) + where(near, weight, weight - 1) * (end - start)

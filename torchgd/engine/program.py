@@ -8,7 +8,7 @@ import torch
 
 from torchgd.engine import signals, storage
 from torchgd.engine.code import Code, linearize, split
-from torchgd.engine.graph import Level, Value, cast, lift
+from torchgd.engine.graph import Level, Value, apply, cast, lift
 from torchgd.engine.table import GRAD, IS_NEW, PARAM, SEED
 from torchgd.engine.tracing import Entry, Group, Rule, State
 from torchgd.ops import minimum, where
@@ -83,8 +83,9 @@ class Program:
         else:
             self._store(PARAM, formats.param, p)
         for column, entry in enumerate(self.entries, PARAM + 1):
-            if entry.name in state._values:
-                self._store(column, entry.dtype, state._values[entry.name])
+            if (value := state._values.get(entry.name)) is not None:
+                flushes = rule.flushes_state and entry.per_element
+                self._store(column, entry.dtype, _flush(value, entry, group) if flushes else value)
 
         counts = any(i.op == "load" and i.detail is None for i in linearize(self._effects))
         if counts or rule.counts_steps:
@@ -127,6 +128,15 @@ class Program:
             noise = storage.rounding_noise(self._step, seed)
             value = storage.narrow(value, dtype, noise)
         self._effects.append(Value("store", value.dtype, value, detail=column))
+
+
+def _flush(value: Value, entry: Entry, group: Group) -> Value:
+    """A decaying average sticks at a subnormal number, and CPUs are slow with those."""
+    if entry.wide or entry.dtype.itemsize == 2:  # stochastic rounding reaches zero by itself
+        return value
+    smallest, eps = torch.finfo(entry.dtype).smallest_normal, group.get("eps")
+    # Beside a smaller eps, the root of a subnormal number would show in the update.
+    return apply("flush", value, smallest if eps is None else where(eps < 1e-10, 0, smallest))
 
 
 class Programs:

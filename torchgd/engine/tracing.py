@@ -29,6 +29,7 @@ class Rule:
     function: RuleFunction
     defaults: Mapping[str, Any]
     counts_steps: bool
+    flushes_state: bool
     takes_sparse: bool
     sparse_advice: str
 
@@ -190,7 +191,7 @@ class State:
         """Declare state of the parameter's shape, starting at a literal or at an option.
 
         A string as `start` names one of the optimizer's `defaults`. `wide` keeps the state in at
-        least float32. `follows_gradient` keeps it sparse while the gradient is.
+        least float32, subnormals too. `follows_gradient` keeps it sparse while the gradient is.
         """
         stored, arithmetic, _ = self._dtypes
         dtype = torch.promote_types(stored, arithmetic) if wide else stored

@@ -23,6 +23,8 @@ class Adadelta(FusedOptimizer, torch.optim.Adadelta):
     The arguments are those of `torch.optim.Adadelta`.
     """
 
+    flushes_state = True
+
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
         p, g = decay_weights(p, g, group)

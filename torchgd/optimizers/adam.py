@@ -24,6 +24,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
     """
 
     _sparse_advice = ", please consider SparseAdam instead"
+    flushes_state = True
 
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:

@@ -20,6 +20,7 @@ class Momentum(FusedOptimizer):
     """
 
     counts_steps = False
+    flushes_state = True
 
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:

@@ -22,6 +22,8 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
     The arguments are those of `torch.optim.NAdam`.
     """
 
+    flushes_state = True
+
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
         state.scalar("mu_product", start=1, like_step=True)

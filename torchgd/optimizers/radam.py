@@ -22,6 +22,8 @@ class RAdam(FusedOptimizer, torch.optim.RAdam):
     The arguments are those of `torch.optim.RAdam`.
     """
 
+    flushes_state = True
+
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
         (beta1, beta2), t = group.betas, state.step

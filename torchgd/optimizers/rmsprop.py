@@ -23,6 +23,8 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
     √(E + ε).
     """
 
+    flushes_state = True
+
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
         # The difference of two 16-bit averages could come out below zero.

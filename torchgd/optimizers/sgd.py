@@ -23,6 +23,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
 
     counts_steps = False
     takes_sparse = True
+    flushes_state = True
 
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:

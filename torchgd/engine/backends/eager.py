@@ -130,6 +130,8 @@ class Schedule:
         if op == "load":
             self._loads[load := self._call("load", column, dtype)] = column
             return load
+        if op == "flush":  # three more passes would cost more than subnormals do
+            return self._place(args[0])
         if op == "ramp":
             return self._call(_ramp, self._any_load(), *map(self._place, args))
         if op == "where" and (condition := known(args[0])) is not None:

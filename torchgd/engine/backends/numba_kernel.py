@@ -16,8 +16,8 @@ from torchgd.engine.table import ABSENT, FIRST_CHUNK, GRAD, GROUP, NUMEL
 CHUNK = 1 << 14  # elements; fixed, so that no result depends on the number of threads
 
 # The words of a job. Each thread's cursor has a cache line to itself.
-TICKET, THREADS, ROWS, ROW_COUNT, ROW_BYTES, OWNERS, CHUNKS = range(7)
-NUMBERS, SIGNALS, SCRATCH, SCRATCH_BYTES, SCRATCH_PER_CHUNK = range(7, 12)
+TICKET, THREADS, ROWS, ROW_COUNT, ROW_BYTES, OWNERS, CHUNKS, ORDER = range(8)
+NUMBERS, SIGNALS, SCRATCH, SCRATCH_BYTES, SCRATCH_PER_CHUNK = range(8, 13)
 CURSORS, CURSOR_GAP = 16, 16
 
 # Each compiled copy of the kernel has these bound to its program's code.
@@ -49,9 +49,10 @@ def kernel(address: int) -> None:
         share = (ticket + turn) % threads
         end = job[CHUNKS] * (share + 1) // threads
         while True:
-            chunk = take_next(job, CURSORS + share * CURSOR_GAP)
-            if chunk >= end:
+            position = take_next(job, CURSORS + share * CURSOR_GAP)
+            if position >= end:
                 break
+            chunk = words(job[ORDER])[position]
             index = words(job[OWNERS])[chunk]
             row = job[ROWS] + index * job[ROW_BYTES]
             scratch = (

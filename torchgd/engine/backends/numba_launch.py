@@ -13,7 +13,7 @@ from torchgd.engine.backends.threads import run_on_threads
 from torchgd.engine.code import Code, count
 from torchgd.engine.program import Program
 from torchgd.engine.storage import arithmetic_dtype
-from torchgd.engine.table import NUMEL, Table
+from torchgd.engine.table import FIRST_CHUNK, NUMEL, Table
 
 ELEMENTS_PER_THREAD = 1 << 14  # below this, waking a thread costs more than it saves
 
@@ -65,7 +65,7 @@ class Pass:
         scratch: np.ndarray,
         per_chunk: bool,
     ) -> None:
-        self.scratch = scratch
+        self.scratch, self._table = scratch, table
         self._kernel = compile_kernel(per_tensor, per_element).ctypes
         useful_threads = int(table.rows[:, NUMEL].sum()) // ELEMENTS_PER_THREAD
         self._most_threads = min(max(useful_threads, 1), 1024)
@@ -84,7 +84,23 @@ class Pass:
     def run(self, signals_address: int) -> None:
         threads = 1 if self._most_threads == 1 else min(self._most_threads, torch.get_num_threads())
         words = self._job
-        words[job.TICKET], words[job.THREADS], words[job.SIGNALS] = -1, threads, signals_address
+        if threads != words[job.THREADS]:
+            self._order = chunk_order(self._table, threads)
+            words[job.THREADS], words[job.ORDER] = threads, self._order.ctypes.data
+        words[job.TICKET], words[job.SIGNALS] = -1, signals_address
         self._kernel(self._address)
         if threads > 1:
             run_on_threads(self._kernel, self._address, threads)
+
+
+def chunk_order(table: Table, threads: int) -> np.ndarray:
+    """The chunks of the first thread, then those of the second, and so on.
+
+    A large tensor is cut as torch's own operations cut it, so each part is still in the cache
+    of the thread that gets it.
+    """
+    chunks = np.arange(len(table.owners))
+    siblings = np.bincount(table.owners)[table.owners]
+    in_tensor = (chunks - table.rows[table.owners, FIRST_CHUNK] + 0.5) / siblings
+    place = np.where(siblings >= threads, in_tensor, chunks / max(len(chunks), 1))
+    return np.argsort(np.floor(place * threads), kind="stable")

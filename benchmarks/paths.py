@@ -100,6 +100,12 @@ def group_per_tensor(plain: Contenders) -> Contenders:
     return {name: partial(build, make) for name, make in plain.items()}
 
 
+def unfused(plain: Contenders) -> Contenders:
+    """What `fused=False` selects, on either side."""
+    rivals = {name: make for name, make in plain.items() if name != "torch fused"}
+    return rivals | {OURS: ours("AdamW", fused=False)}
+
+
 def step_and_schedule(optimizer: Optimizer) -> Callable[[], object]:
     """OneCycleLR rewrites both the learning rate and the betas."""
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1e-3, total_steps=10**6)
@@ -150,7 +156,7 @@ CASES = {
     "scheduler": Case(action=step_and_schedule),
     "one_thread": Case(context=one_thread),
     "fsdp2_shards": Case(sharded, context=one_rank),
-    "fused_false": Case(contenders=lambda plain: plain | {OURS: ours("AdamW", fused=False)}),
+    "fused_false": Case(contenders=unfused),
     "zero_grad": Case(action=lambda optimizer: optimizer.zero_grad),
     "zero_grad_in_place": Case(action=lambda optimizer: partial(optimizer.zero_grad, False)),
     "state_dict": Case(action=lambda optimizer: optimizer.state_dict),

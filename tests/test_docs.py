@@ -14,10 +14,12 @@ BLOCKS = {
 }
 
 
+@pytest.mark.ecosystem
 @pytest.mark.parametrize("name", BLOCKS)
 def test_the_code_of_a_page_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(BLOCKS[name], 1):
         exec(compile(block, f"{name}, block {number}", "exec"), namespace)

@@ -26,10 +26,13 @@ LOCAL_OPTIONS = ("params", "fused", "foreach", "capturable")
 
 
 def with_plain_values(state_dict: StateDict) -> StateDict:
-    for group in state_dict.get("param_groups", ()):
+    groups = state_dict.get("param_groups", ())
+    for group in groups:
         group.pop("norm_group", None)  # ZeRO copies its constructor's arguments into the groups
         if isinstance(group.get("state_dtype"), torch.dtype):
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+    if not any("master_weights" in group for group in groups):
+        return state_dict
     # Neither gloo nor NCCL can send int16, and a full state dict is gathered and scattered.
     for key, state in state_dict.get("state", {}).items():
         if isinstance(state, dict) and LOW_BITS in state:

@@ -19,6 +19,8 @@ from torch import bfloat16, float16, float32
 from torch.nn import Parameter
 
 import torchgd
+from torchgd.engine.eager_batch import EagerBatch
+from torchgd.engine.kernel_batch import KernelBatch
 
 MODES = [
     (bfloat16, {}),
@@ -242,3 +244,41 @@ def test_loading_into_lazy_parameters_under_another_default_device():
         with torch.device("meta"):
             optimizer.load_state_dict(source.state_dict())
         torch.testing.assert_close(optimizer.state_dict()["state"], source.state_dict()["state"])
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader", "options"),
+    [
+        ("Momentum", "SGD", {"momentum": 0.9}),
+        ("SGD", "Momentum", {}),
+        ("SGD", "NormalizedGD", {}),
+        ("AdamW", "Lion", {}),
+        ("NAdam", "Adam", {}),
+        ("Adam", "RAdam", {}),
+        ("Adam", "Newton", {}),
+    ],
+)
+def test_a_near_relatives_checkpoint_is_refused(saver, loader, options):
+    params = [Parameter(torch.ones(3))]
+    saved = train(getattr(torchgd, saver)(params, 0.1), 1).state_dict()
+    with pytest.raises(ValueError, match=loader):
+        getattr(torchgd, loader)(params, 0.1, **options).load_state_dict(saved)
+
+
+def test_a_file_name_is_not_a_checkpoint():
+    with pytest.raises(TypeError, match="not str"):
+        torchgd.SGD([Parameter(torch.ones(1))]).load_state_dict("checkpoint.pt")
+
+
+def test_an_interrupted_first_step_leaves_no_state_behind(backend, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    pair = Pair(backend, "SGD", backend.params(4), lr=0.1, momentum=0.9, dampening=0.5)
+    pair.set_gradients()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        for batch in (KernelBatch, EagerBatch):
+            patch.setattr(batch, "update", interrupt)
+        pair.ours.step()
+    pair.step()
+    pair.assert_agree()

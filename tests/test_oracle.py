@@ -75,9 +75,35 @@ def test_bad_arguments_get_torchs_error(name, options):
 
 def test_the_namespace_holds_all_of_torch_optim():
     for name in torch.optim.__all__:
-        is_ours = name in (*TWIN_NAMES, "lr_scheduler")
+        is_ours = name in (*TWIN_NAMES, "lr_scheduler", "swa_utils")
         assert (getattr(torchgd, name) is getattr(torch.optim, name)) != is_ours
     assert issubclass(torchgd.AdamW, torchgd.Adam)
+
+
+def test_imports_that_scripts_use():
+    from torchgd.lr_scheduler import _LRScheduler
+    from torchgd.swa_utils import SWALR
+
+    assert _LRScheduler is torch.optim.lr_scheduler._LRScheduler
+    assert SWALR is torch.optim.swa_utils.SWALR
+    assert "Path" not in torchgd.__all__  # a star import would shadow pathlib's
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "text"),
+    [
+        ("Adam", "lr", "1e-3"),
+        ("Adam", "betas", [0.9, "0.99"]),
+        ("SGD", "dampening", "0.1"),
+        ("SGD", "maximize", "false"),
+        ("SGD", "skip_nonfinite", "False"),
+        ("Lion", "lr", "1e-4"),
+        ("Lion", "betas", ("0.9", 0.99)),
+    ],
+)
+def test_a_string_from_a_configuration_file_is_named(name, option, text):
+    with pytest.raises(TypeError, match=f"{option} holds the string"):
+        getattr(torchgd, name)([torch.zeros(1, requires_grad=True)], **{option: text})
 
 
 @pytest.mark.parametrize(

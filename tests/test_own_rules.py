@@ -173,3 +173,51 @@ def test_tuples_of_different_lengths(backend):
         p.grad = torch.ones_like(p)
     optimizer.step()
     assert [p.item() for p in params] == [2, 3]
+
+
+class Lookahead(torchgd.FusedOptimizer):
+    flushes_state = True
+
+    def __init__(self, params, **options):
+        super().__init__(params, {"lr": 0.5, "k": 3, "eps": (1e-30, 1e-3)}, **options)
+
+    @staticmethod
+    def rule(p, g, state, group):
+        slow, fast = ops.where(state.is_new, p, state.slow), p - group.lr * g
+        syncs = state.step % group.k == 0
+        state.slow = ops.where(syncs, ops.lerp(slow, fast, group.get("alpha", 0.5)), slow)
+        return ops.where(syncs, state.slow, fast)
+
+
+def test_state_can_start_at_the_parameter_and_act_every_few_steps(backend):
+    p = torch.full((3,), 5.0, device=backend.device, requires_grad=True)
+    p.grad, optimizer, seen = torch.ones_like(p), backend.make(Lookahead, [p]), []
+    for _ in range(6):
+        optimizer.step()
+        seen.append(p[0].item())
+    assert seen == [4.5, 4, 4.25, 3.75, 3.25, 3.5]
+
+
+def test_floor_and_remainder_follow_python(backend):
+    class Wrap(torchgd.SGD):
+        @staticmethod
+        def rule(p, g, state, group):
+            return 10 * ops.floor(p) + p % 3
+
+    values = [-4.5, -3.0, 0.25, 7.5]
+    p = torch.tensor(values, device=backend.device, requires_grad=True)
+    p.grad = torch.zeros_like(p)
+    backend.make(Wrap, [p]).step()
+    assert p.tolist() == [10 * (x // 1) + x % 3 for x in values]
+    assert not Wrap.flushes_state and not Wrap.takes_sparse  # SGD's promises are about its own rule
+    assert torchgd.AdamW.flushes_state
+
+
+def test_a_static_rule_that_takes_self_is_told_its_signature():
+    class Mistaken(Lookahead):
+        @staticmethod
+        def rule(self, p, g, state, group):
+            return p
+
+    with pytest.raises(TypeError, match=r"@staticmethod rule\(p, g, state, group\)"):
+        Mistaken([torch.ones(1)])

@@ -72,6 +72,9 @@ def test_any_sequence_of_actions_matches_torch(backend):
                 pair.copies.append(Parameter(pair.params[-1].detach().clone()))
                 pair.ours.add_param_group({"params": pair.params[-1], "lr": 0.03})
                 pair.oracle.add_param_group({"params": pair.copies[-1], "lr": 0.03})
+                if name == "Adagrad":  # older releases of torch make its state only on construction
+                    fresh = torch.optim.Adagrad(pair.copies[-1:], **options)
+                    pair.oracle.state.update(fresh.state)
             elif action == "reload":
                 pair.ours.load_state_dict(deepcopy(pair.ours.state_dict()))
             elif action == "change lr":

@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam, swa_utils
+from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam
 
-from torchgd import lr_scheduler, ops, surfaces
-from torchgd.descent import Path, minimize
+from torchgd import lr_scheduler, ops, surfaces, swa_utils
+from torchgd.descent import Path as Path  # not in __all__, where it would shadow pathlib's
+from torchgd.descent import minimize
 from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, RuleError, State
 from torchgd.explanation import explain
@@ -57,7 +58,6 @@ __all__ = [
     "NormalizedGD",
     "Optimizer",
     "Options",
-    "Path",
     "RAdam",
     "RMSprop",
     "Rprop",

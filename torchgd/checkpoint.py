@@ -1,7 +1,7 @@
 """Reading and writing checkpoints, which have torch.optim's layout."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from copy import deepcopy
 from typing import Any
 
@@ -23,6 +23,8 @@ StateDict = dict[str, Any]
 OWN_OPTIONS = {*Extras.__optional_keys__, "eps_inside_sqrt"}
 # How this process runs the step is not the checkpoint's business.
 LOCAL_OPTIONS = ("params", "fused", "foreach", "capturable")
+# An optimizer that lacks one of these did not write a checkpoint that has it.
+TELLING_OPTIONS = {"amsgrad", "betas", "dampening", "eps", "momentum_decay", "etas", "lambd"}
 
 
 def with_plain_values(state_dict: StateDict) -> StateDict:
@@ -43,6 +45,9 @@ def with_plain_values(state_dict: StateDict) -> StateDict:
 def for_torch(state_dict: StateDict, counts_steps: bool) -> StateDict:
     own_state = {LOW_BITS} if counts_steps else {LOW_BITS, "step"}
     states = {key: _without(state, own_state) for key, state in state_dict["state"].items()}
+    for state in states.values():
+        if isinstance(state.get("step"), Tensor):  # where torch.optim counts, unless told otherwise
+            state["step"] = state["step"].cpu()
     return state_dict | {
         "state": {key: state for key, state in states.items() if state},
         "param_groups": [_without(group, OWN_OPTIONS) for group in state_dict["param_groups"]],
@@ -99,10 +104,9 @@ def _merge(ours: dict[str, Any], saved: dict[str, Any], context: Context) -> dic
     numeric = {k for k, v in rule.defaults.items() if is_number(v) or is_sequence(v)}
     lacks = numeric - saved.keys() - OWN_OPTIONS
     foreign = saved.keys() - ours.keys() - OWN_OPTIONS - {"initial_lr", "param_names"}
-    if lacks and foreign - set(LOCAL_OPTIONS):
+    if foreign & TELLING_OPTIONS or (lacks and foreign - set(LOCAL_OPTIONS)):
         raise ValueError(
-            f"this is not a checkpoint of {rule.name}: it lacks {sorted(lacks)} "
-            f"and has {sorted(foreign)}"
+            f"this is not a checkpoint of {rule.name}: it has the options {sorted(foreign)}"
         )
     merged = ours | deepcopy(_without(saved, set(LOCAL_OPTIONS)))
     if "state_dtype" in merged:
@@ -119,7 +123,7 @@ def _restore_state(
     if param.dtype.to_real() in storage.FORMATS and not torch.nn.parameter.is_lazy(param):
         entries = {e.name: e for e in find_program(context, group, param.dtype, saved).entries}
     if missing := {key for key in entries if saved.get(key) is None}:
-        _check_missing(name, missing, saved, context)
+        _check_missing(name, missing, saved, entries.keys(), context)
     state = {}
     for key, value in saved.items():
         if key in entries and value is not None:
@@ -131,7 +135,7 @@ def _restore_state(
 
 
 def _check_missing(
-    name: str, missing: set[str], saved: Mapping[str, Any], context: Context
+    name: str, missing: set[str], saved: Mapping[str, Any], used: Set[str], context: Context
 ) -> None:
     """State may be missing if 16-bit weights or an option that can be switched on call for it."""
     rule = context.programs.rule
@@ -142,6 +146,8 @@ def _check_missing(
     tested = (reads.numbers[position] for position, _, _ in reads.branches)
     options |= {name: 0 for name, index in tested if index is None}
     required = {e.name for e in find_program(context, options, torch.float32, {}).entries}
+    if saved.keys() - used - {"step", LOW_BITS}:  # another rule's state stands in its place
+        required |= missing - {"step", LOW_BITS}
     if lacks := missing & required - saved.keys():
         raise ValueError(
             f"the checkpoint's state of {name} lacks {sorted(lacks)}, which {rule.name} needs; "

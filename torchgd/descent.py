@@ -3,17 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from torchgd.arrays import as_tensor
 from torchgd.optimizers.newton import Newton
 
 __all__ = ["Path", "minimize"]
 
-Objective = Callable[[Tensor], Tensor]
+Function = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,7 @@ class Path:
 
 
 def minimize(
-    fn: Objective,
+    fn: Function,
     start: Tensor | Sequence[float] | float,
     make_optimizer: Callable[[list[Tensor]], Optimizer],
     *,
@@ -58,7 +60,7 @@ def minimize(
         >>> path.points.shape
         torch.Size([501, 2])
     """
-    if not isinstance(steps, int) or steps < 0:
+    if not isinstance(steps, int | Integral) or steps < 0:
         raise ValueError(f"steps must be an integer of at least 0, got {steps!r}")
     if isinstance(make_optimizer, Optimizer):
         raise TypeError("make_optimizer must build the optimizer: pass `lambda p: SGD(p, lr=...)`")
@@ -98,11 +100,11 @@ def minimize(
 
 def _as_parameter(start: Tensor | Sequence[float] | float) -> Tensor:
     if not (isinstance(start, Tensor) and (start.is_floating_point() or start.is_complex())):
-        start = torch.as_tensor(start, dtype=torch.float64)
+        start = as_tensor(start).double()
     return start.detach().clone().requires_grad_()
 
 
-def _visit(fn: Objective, point: Tensor, optimizer: Optimizer) -> tuple[Tensor, Tensor]:
+def _visit(fn: Function, point: Tensor, optimizer: Optimizer) -> tuple[Tensor, Tensor]:
     """Return a copy of θ, and the function there."""
     with getattr(optimizer, "base_point", nullcontext)():
         theta = point.detach().clone()

@@ -2,7 +2,7 @@
 
 from torchgd.engine.graph import Operand, Value, apply
 
-__all__ = ["clamp", "exp", "lerp", "log", "maximum", "minimum", "sign", "sqrt", "where"]
+__all__ = ["clamp", "exp", "floor", "lerp", "log", "maximum", "minimum", "sign", "sqrt", "where"]
 
 
 def sqrt(x: Operand) -> Value:
@@ -18,6 +18,11 @@ def exp(x: Operand) -> Value:
 def log(x: Operand) -> Value:
     """The natural logarithm."""
     return apply("log", x)
+
+
+def floor(x: Operand) -> Value:
+    """The largest whole number that is at most x."""
+    return apply("floor", x)
 
 
 def sign(x: Operand) -> Value:

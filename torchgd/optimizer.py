@@ -1,6 +1,7 @@
 """The base class: torch.optim's contract around a rule."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar, Unpack, cast, overload
 
 import torch
@@ -15,7 +16,7 @@ from torchgd.engine.slot import Slot, find_program
 from torchgd.engine.stepper import Stepper
 from torchgd.engine.tracing import Group, Rule, State
 from torchgd.hooks import with_hooks_when_watched
-from torchgd.options import Options, check_options, turned_on
+from torchgd.options import Options, check_options, refuse_text, turned_on
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     flushes_state: ClassVar[bool] = False
     """Whether kernels may store subnormal state as zero. An `eps` below 1e-10 forbids it."""
     takes_sparse: ClassVar[bool] = False
-    """Whether a zero gradient changes nothing, so that the rule may run on some rows alone."""
+    """Whether the rule may skip rows where the gradient, and state that follows it, are zero."""
     _sparse_advice: ClassVar[str] = ""
     _constructing = False
 
@@ -57,17 +58,24 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Update `state` and return the new value of one element `p`, whose gradient is `g`."""
         raise NotImplementedError
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "rule" in vars(cls):  # what a parent promises of its rule need not hold for a new one
+            for promise in ("flushes_state", "takes_sparse"):
+                setattr(cls, promise, vars(cls).get(promise, False))
+
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Options]
     ) -> None:
         name = type(self).__name__
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
-        if self.rule is FusedOptimizer.rule or hasattr(self.rule, "__self__"):
+        if self.rule is FusedOptimizer.rule or not _is_rule(self.rule):
             raise TypeError(f"{name} needs a @staticmethod rule(p, g, state, group)")
         norm_group = sharding.check_norm_group(options.pop("norm_group", None))
         defaults = defaults | turned_on(options)
         check_options(defaults)
+        refuse_text(defaults)
 
         self._constructing = True
         torch.optim.Optimizer.__init__(self, params, defaults)
@@ -139,7 +147,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in a checkpoint of ours or torch's. A wrong one is refused and changes nothing."""
-        state_dict = state_dict.copy()
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"expected what state_dict() returns, not {type(state_dict).__name__}")
+        state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             if (replacement := pre_hook(self, state_dict)) is not None:
                 state_dict = replacement
@@ -168,9 +178,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         rule = Rule(name, self.rule, self.defaults, self.counts_steps, self.flushes_state, *sparse)
         self._stepper = Stepper(rule, norm_group, partitioner)
 
+    def _create_state(self) -> None:
+        for slot in self._survey():
+            self.state[slot.param].update(slot.complete({}))
+
     def _survey(self) -> list[Slot]:
         context = self._stepper.context(self.param_groups)
         return survey(self.param_groups, self.state, context, everything=True)
+
+
+def _is_rule(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind("p", "g", "state", "group")
+    except TypeError:
+        return False
+    return not inspect.ismethod(function)
 
 
 def _check_disjoint(groups: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """The keyword options that every fused optimizer takes."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -11,6 +12,8 @@ from torchgd.engine.tracing import is_number
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_NUMBER_OR_FLAG = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 
 class Extras(TypedDict, total=False):
@@ -61,6 +64,7 @@ def defaults_like(twin: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     given = {
         k: v for k, v in arguments.items() if k not in ("self", "params", "extras", "__class__")
     }
+    refuse_text(given)
     known = inspect.signature(twin).parameters
     shared = {name: given.pop(name) for name in known if name in given}
     return twin([{"params": []}], **shared).defaults | turned_on(given)
@@ -77,7 +81,16 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
 
 
+def refuse_text(options: Mapping[str, Any]) -> None:
+    """YAML reads 1e-3 as a string, and the string "false" is true."""
+    for name, option in options.items():
+        for part in option if isinstance(option, tuple | list) else [option]:
+            if isinstance(part, str) and _NUMBER_OR_FLAG.fullmatch(part):
+                raise TypeError(f"{name} holds the string {part!r}; give a number or a bool")
+
+
 def check_non_negative(**numbers: Any) -> None:
+    refuse_text(numbers)
     for name, number in numbers.items():
         if not number >= 0:
             raise ValueError(f"Invalid {'learning rate' if name == 'lr' else name}: {number}")

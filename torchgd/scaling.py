@@ -1,10 +1,13 @@
 """Feature scaling, as layers whose fitted statistics travel in the model's ``state_dict``."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from torchgd.arrays import as_tensor
 
 __all__ = ["MinMax", "ZScore"]
 
@@ -29,8 +32,9 @@ class _Scaler(nn.Module):
         """Learn the statistics from training data, in place of any earlier ones.
 
         Args:
-            x: a tensor whose first dimension counts the samples, or an iterable of such batches.
-                Of an ``(inputs, targets)`` batch, as a DataLoader gives, the inputs are used.
+            x: a tensor or array whose first dimension counts the samples, or an iterable of such
+                batches, each with at least two dimensions. Of an ``(inputs, targets)`` batch, as
+                a DataLoader gives, the inputs are used.
         """
         offset, scale = self._statistics(_chunks(x))
         if not (offset.isfinite().all() and scale.isfinite().all()):
@@ -50,6 +54,15 @@ class _Scaler(nn.Module):
         """Undo the scaling."""
         offset, scale = self._fitted_to(x)
         return (x * scale + offset).to(_result_dtype(x))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a move, but not a cast: in 16 bits the statistics would overflow or round away."""
+
+        def keep_dtype(buffer: Tensor) -> Tensor:
+            moved = fn(buffer)
+            return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
+
+        return super()._apply(keep_dtype, recurse)
 
     def _statistics(self, chunks: Iterator[Tensor]) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -114,11 +127,10 @@ class MinMax(_Scaler):
 
 def _chunks(data: Any) -> Iterator[Tensor]:
     """Yield the samples in checked, non-empty float64 chunks; at least one, or raise."""
-    if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
+    if isinstance(data, torch.utils.data.Dataset):
         raise TypeError("A Dataset gives samples, not batches: wrap it in a DataLoader")
     features, found = None, False
-    for item in [data] if hasattr(data, "shape") else data:
-        batch = _inputs_of(item)
+    for batch in [_as_batch(data)] if hasattr(data, "shape") else map(_inputs_of, data):
         if features is not None and batch.shape[1:] != features:
             raise ValueError(
                 f"Batches disagree on the shape of a sample: {tuple(features)}, "
@@ -135,10 +147,22 @@ def _chunks(data: Any) -> Iterator[Tensor]:
 
 
 def _inputs_of(item: Any) -> Tensor:
-    batch = item[0] if isinstance(item, tuple | list) and item else item
+    """The inputs of one batch among several. A sample taken for a batch would pool its features."""
+    inputs, *targets = item if isinstance(item, tuple | list) and item else [item]
+    batch = _as_batch(inputs)
+    is_labelled_sample = any(np.isscalar(t) or getattr(t, "ndim", 1) == 0 for t in targets)
+    if batch.dim() < 2 or is_labelled_sample:
+        raise ValueError(
+            f"An item of shape {tuple(batch.shape)} looks like one sample, not a batch: stack the "
+            "samples, or use a DataLoader. Batches of a single feature need the shape (n, 1)."
+        )
+    return batch
+
+
+def _as_batch(batch: Any) -> Tensor:
     if not getattr(batch, "shape", None):
         raise TypeError(f"A batch must be a tensor with a sample dimension, got {batch!r}")
-    batch = torch.as_tensor(batch).detach()
+    batch = as_tensor(batch)
     if batch.is_complex():
         raise TypeError("Cannot fit a scaler on complex data")
     return batch

@@ -3,6 +3,8 @@ import itertools
 import weakref
 from functools import partial
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -416,3 +418,61 @@ def test_bad_arguments_are_named_and_change_nothing(model, change, error, messag
     with pytest.raises(error, match=message):
         fit(model, **arguments | {"batch_size": 2, "epochs": 2} | change)
     assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize("penalty", [torch.square, torch.norm])
+def test_an_output_that_is_not_per_sample_counts_once(model, data, penalty):
+    model.register_forward_hook(lambda layer, _, output: (output, penalty(layer.weight)))
+
+    def loss_fn(outputs, y):
+        return mse_loss(outputs[0], y) + outputs[1].sum()
+
+    loss, weight = one_shot_step(model, loss_fn, *data)
+    history = fit(model, loss_fn, data, sgd(model), batch_size=None, epochs=1, chunk_size=5)
+    assert_equal(model.weight, weight)
+    assert_equal(history.loss, [loss])
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_normalisation_sees_all_the_data_at_once(norm):
+    model = norm(nn.Linear(3, 3))
+    seen, data = inputs_seen_by(model), (torch.randn(1100, 3), torch.randn(1100, 3))
+    fit(model, mse_loss, data, sgd(model), batch_size=None, epochs=1)
+    assert [len(inputs) for inputs in seen] == [1100]
+
+
+def test_outputs_and_targets_that_would_be_compared_each_with_each(model, data):
+    with pytest.raises(ValueError, match=r"\(5, 1\) and targets of shape \(5,\)"):
+        fit(model, mse_loss, (data[0], data[1][:, 0]), sgd(model), batch_size=5, epochs=1)
+
+
+def test_skipped_batches_are_left_out_of_the_loss(model, data):
+    x, y = data
+    expected = mse_loss(model(x[1:]), y[1:]).item()
+    optimizer = torchgd.SGD(model.parameters(), lr=0, skip_nonfinite=True)
+    x[0] = torch.nan
+    assert_equal(fit(model, mse_loss, data, optimizer, batch_size=1, epochs=1).loss, [expected])
+    with pytest.raises(FloatingPointError, match="check the data"):
+        fit(model, mse_loss, (x * torch.nan, y), optimizer, batch_size=1, epochs=1)
+
+
+def test_nag_is_validated_at_its_base_point(model, data):
+    optimizer = torchgd.NAG(model.parameters(), lr=0.1)
+    history = fit(model, mse_loss, data, optimizer, batch_size=None, epochs=2, validation=data)
+    with optimizer.base_point():
+        assert_equal(history.validation_loss[-1], mse_loss(model(data[0]), data[1]).item())
+
+
+def test_tables_and_numpy_integers_train_a_float32_model(model, data):
+    twin = copy.deepcopy(model.float())
+    tables = [pd.DataFrame(part.numpy()) for part in data]
+    fit(model, mse_loss, tables, sgd(model), batch_size=np.int64(5), epochs=2, seed=np.int64(1))
+    fit(twin, mse_loss, [part.float() for part in data], sgd(twin), batch_size=5, epochs=2, seed=1)
+    assert_equal(model.weight, twin.weight)
+    with pytest.raises(TypeError, match="got DataFrame"):
+        fit(model, mse_loss, tables[0], sgd(model), batch_size=5, epochs=1)
+
+
+def test_a_loss_class_is_not_a_loss(model, data):
+    with pytest.raises(TypeError, match=r"loss_fn is a class.*MSELoss\("):
+        fit(model, nn.MSELoss, data, sgd(model), batch_size=5, epochs=1)

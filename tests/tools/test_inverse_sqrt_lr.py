@@ -65,3 +65,9 @@ def test_it_multiplies_with_another_schedule():
 def test_every_scheduler_of_torch_is_exported(name):
     assert name in lr_scheduler.__all__
     assert getattr(lr_scheduler, name) is getattr(torch.optim.lr_scheduler, name)
+
+
+def test_it_resumes_from_last_epoch():
+    first = InverseSqrtLR(sgd(1.0))
+    rates(first, 3)
+    assert rates(InverseSqrtLR(first.optimizer, last_epoch=2), 2) == exactly([0.5, 5**-0.5])

@@ -150,3 +150,12 @@ def test_a_bad_closure_is_named_and_moves_nothing(loss, error, message):
 def test_a_closure_is_required():
     with pytest.raises(TypeError, match="closure"):
         Newton([parameter(1)]).step()
+
+
+def test_attention_is_differentiated_twice():
+    x = torch.randn(1, 1, 3, 2, requires_grad=True)
+
+    def loss():
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x).square().sum()
+
+    assert Newton([x], lr=0.1, damping=1).step(loss) > loss()

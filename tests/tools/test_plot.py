@@ -147,3 +147,10 @@ def test_a_race_runs_paths_of_any_length_to_their_ends(tmp_path):
 def test_bad_arguments_are_named(draw, error, message):
     with pytest.raises(error, match=message):
         draw()
+
+
+def test_input_that_cannot_be_drawn_is_named():
+    with pytest.raises(ValueError, match="dict of curves"):
+        plot.losses([[3, 2, 1], [4, 2, 1]])
+    with pytest.raises(ValueError, match="no finite value"):
+        plot.contours(lambda p: p.sum() * torch.nan, limits=((0, 1), (0, 1)))

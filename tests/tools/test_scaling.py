@@ -1,11 +1,12 @@
 import copy
 import io
 
+import pandas as pd
 import pytest
 import torch
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ChainDataset, DataLoader, TensorDataset
 
 from torchgd import MinMax, ZScore, minimize
 
@@ -28,11 +29,12 @@ def x():
     "present",
     [
         lambda x: x,
-        lambda x: x.numpy(),
+        lambda x: x.numpy()[::-1],
+        lambda x: pd.DataFrame(x.numpy()),
         lambda x: (batch for batch in [x[:0], *x.split(10)]),
         lambda x: DataLoader(TensorDataset(x, torch.zeros(len(x))), batch_size=1),
     ],
-    ids=["tensor", "array", "batches", "loader"],
+    ids=["tensor", "array", "table", "batches", "loader"],
 )
 def test_it_agrees_with_scikit_learn_on_unseen_data(scaler, x, present):
     unseen = x[:7] + x.std(dim=0) + torch.tensor([0, 0, 2, 0])
@@ -110,6 +112,11 @@ def test_the_wrong_number_of_features_does_not_broadcast(scaler, x):
         ([], ValueError, "no data"),
         ([torch.ones(2, 2), torch.ones(2, 1)], ValueError, "disagree"),
         ([[1.0, 2.0]], TypeError, "tensor"),
+        (list(torch.ones(3, 2)), ValueError, "looks like one sample"),
+        ((torch.ones(3), torch.ones(3)), ValueError, "looks like one sample"),
+        ([(torch.ones(1, 2, 2), 7)], ValueError, "looks like one sample"),
+        ([(torch.ones(1, 2, 2), torch.tensor(7))], ValueError, "looks like one sample"),
+        (ChainDataset([]), TypeError, "DataLoader"),
         (TensorDataset(torch.ones(2, 2)), TypeError, "DataLoader"),
     ],
 )
@@ -136,3 +143,10 @@ def test_scaling_cuts_the_steps_on_an_ill_conditioned_problem():
     # The error shrinks by 99/101 a step, and √2 (99/101)ᵏ first drops under 0.001 at k = 363.
     assert steps_to_solve(x) == 363
     assert steps_to_solve(ZScore().fit(x)(x)) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_casting_the_model_leaves_the_statistics_exact(scaler, x, dtype):
+    expected = scaler.fit(x)(x)
+    assert torch.equal(nn.Sequential(scaler).to(dtype)(x), expected)
+    assert scaler.to("meta", dtype).offset.is_meta

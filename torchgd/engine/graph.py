@@ -71,6 +71,9 @@ class Value:
             return 1 / (scale * divisor) * (scale * self)
         return apply("div", self, divisor)
 
+    def __mod__(self, other: Operand) -> Value:
+        return self - apply("floor", apply("div", self, other)) * other
+
     def __pow__(self, exponent: Operand) -> Value:
         if isinstance(exponent, Real):
             if exponent == 0.5:

@@ -134,9 +134,12 @@ def _flush(value: Value, entry: Entry, group: Group) -> Value:
     """A decaying average sticks at a subnormal number, and CPUs are slow with those."""
     if entry.wide or entry.dtype.itemsize == 2:  # stochastic rounding reaches zero by itself
         return value
-    smallest, eps = torch.finfo(entry.dtype).smallest_normal, group.get("eps")
+    smallest, eps = lift(torch.finfo(entry.dtype).smallest_normal), group.get("eps")
     # Beside a smaller eps, the root of a subnormal number would show in the update.
-    return apply("flush", value, smallest if eps is None else where(eps < 1e-10, 0, smallest))
+    for part in eps if isinstance(eps, tuple) else [eps]:
+        if isinstance(part, Value):
+            smallest = where(part < 1e-10, 0, smallest)
+    return apply("flush", value, smallest)
 
 
 class Programs:

@@ -52,10 +52,11 @@ class Stepper:
                 # Only a step that would create state waits for the verdict.
                 if plan.creates_state and self.skipped():
                     return
-            plan.commit(states)
             for batch, work in zip(plan.batches, works, strict=True):
                 batch.update(work, _on(batch.signals_device, self._signals))
                 torch.autograd.graph.increment_version(work.stepped)
+            # Last, so that an interrupt leaves no state that looks stepped and is not.
+            plan.commit(states)
             self._plan = None if plan.is_single_use else plan
 
     def settings(self) -> tuple[str | None, str | None]:

@@ -23,5 +23,5 @@ class Table:
         self.rows[:, NUMEL] = numels
         chunks = -(-self.rows[:, NUMEL] // chunk)
         self.rows[:, FIRST_CHUNK] = np.cumsum(chunks) - chunks
-        self.owners = np.repeat(np.arange(len(numels)), chunks)  # the row of each chunk
+        self.owners = np.repeat(np.arange(len(numels), dtype=np.int64), chunks)  # each chunk's row
         self.changed = True  # since a backend last copied the buffer

@@ -115,8 +115,8 @@ class Group:
             return self._number(name, None, self._options[name])
         return self.get(name)
 
-    def get(self, name: str) -> Any:
-        """The option, or None if the group does not have it."""
+    def get(self, name: str, otherwise: Any = None) -> Any:
+        """The option, or `otherwise` if it is missing or None."""
         option: Any = self._options.get(name)
         default: Any = self._defaults.get(name)
         if is_sequence(default) and not (is_sequence(option) and len(option) == len(default)):
@@ -124,7 +124,9 @@ class Group:
         if is_sequence(option):
             self._reads.lengths[name] = len(option)
             return tuple(self._number(name, i, part) for i, part in enumerate(option))
-        return self._number(name, None, option) if is_number(option) else self._flag(name)
+        if is_number(option):
+            return self._number(name, None, option)
+        return otherwise if self._flag(name) is None else option
 
     def _flag(self, name: str) -> Any:
         return self._reads.flags.setdefault(name, self._options.get(name))
@@ -235,7 +237,10 @@ class State:
         if entry.name in self._entries:
             raise TypeError(f"state.{entry.name} must be declared once, before its first use")
         if not isinstance(entry.start, str) and lift(entry.start).op not in ("constant", "number"):
-            raise TypeError(f"state.{entry.name} must start at a literal or at an option")
+            raise TypeError(
+                f"state.{entry.name} must start at a literal or at an option; "
+                f"to start it at x, read it as where(state.is_new, x, state.{entry.name})"
+            )
         self._entries[entry.name] = entry
         self._values[entry.name] = self._read(entry)
 

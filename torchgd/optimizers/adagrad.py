@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
 from torchgd.optimizer import FusedOptimizer
-from torchgd.optimizers.terms import decay_weights, root
+from torchgd.optimizers.terms import decay_weights, root_plus_eps
 from torchgd.options import Extras, defaults_like
 
 
@@ -28,7 +28,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         p, g = decay_weights(p, g, group)
         state.sum = state.sum + g * g
         lr = group.lr / (1 + (state.step - 1) * group.lr_decay)
-        return p - lr * g / root(state.sum, group)
+        return p - lr * g / root_plus_eps(state.sum, group)
 
     def __init__(
         self,
@@ -49,5 +49,4 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
     ) -> None:
         super().__init__(params, defaults_like(torch.optim.Adagrad, locals()), **extras)
         # torch's Adagrad has its state from the start, so that `share_memory` can share it.
-        for slot in self._survey():
-            self.state[slot.param].update(slot.complete({}))
+        self._create_state()

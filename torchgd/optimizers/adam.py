@@ -8,7 +8,7 @@ from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
 from torchgd.ops import lerp, maximum
 from torchgd.optimizer import FusedOptimizer
-from torchgd.optimizers.terms import decay_weights, mean_square, root
+from torchgd.optimizers.terms import decay_weights, mean_square, root_plus_eps
 from torchgd.options import Extras, defaults_like
 
 
@@ -34,7 +34,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         v = state.exp_avg_sq = mean_square(state.exp_avg_sq, g, beta2)
         if group.amsgrad:
             v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
-        return p - group.lr / (1 - beta1**t) * m / root(v, group, 1 - beta2**t)
+        return p - group.lr / (1 - beta1**t) * m / root_plus_eps(v, group, correction=1 - beta2**t)
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
 from torchgd.ops import lerp, sign
 from torchgd.optimizer import FusedOptimizer
-from torchgd.options import Options, check_non_negative
+from torchgd.options import Options, check_non_negative, refuse_text
 
 
 class Lion(FusedOptimizer):
@@ -33,6 +33,7 @@ class Lion(FusedOptimizer):
         **options: Unpack[Options],
     ) -> None:
         check_non_negative(lr=lr, weight_decay=weight_decay)
+        refuse_text({"betas": betas})
         if not all(0 <= beta < 1 for beta in betas) or len(betas) != 2:
             raise ValueError(f"Invalid betas: {betas}; they are two numbers in [0, 1)")
         super().__init__(

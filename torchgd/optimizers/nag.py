@@ -16,6 +16,7 @@ class NAG(Momentum):
     point θ − γ v. Inside `base_point()` they hold θ. The arguments are those of `Momentum`.
     """
 
+    flushes_state = True
     _at_base_point = False
 
     @staticmethod

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import Optimizer, ParamsT
 
 MAX_ELEMENTS = 5_000
@@ -24,8 +25,8 @@ class Newton(Optimizer):
 
     |H| is the Hessian with its eigenvalues made positive, so the step points downhill near
     saddles and maxima too. Undamped, one step solves a convex quadratic, and a direction with
-    no curvature gets no step. There is no line search: where the quadratic model is poor, raise
-    ``damping`` or lower ``lr``.
+    no curvature gets no step; in float32, rounding gives such a direction a little. There is no
+    line search: where the quadratic model is poor, raise ``damping`` or lower ``lr``.
 
     A step takes one backward pass for each trainable element. The limit is 5,000 elements, or
     50,000 with ``diagonal=True``, which never stores the matrix.
@@ -79,7 +80,8 @@ class Newton(Optimizer):
         params = [p for p, _ in trainable]
         options = self.param_groups[0]
 
-        with torch.enable_grad():
+        # The fused attention kernels have no second derivative.
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             loss = closure()
             gradient = _differentiable_gradient(loss, params)
             solve = _solve_diagonal if options["diagonal"] else _solve_full
@@ -90,6 +92,12 @@ class Newton(Optimizer):
             for (p, group), move in zip(trainable, moves, strict=True):
                 p.add_(move.view_as(p).to(p.device), alpha=float(group["lr"]))
         return loss.detach()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the options. Newton's method has no other state."""
+        if any("damping" not in group for group in state_dict["param_groups"]):
+            raise ValueError("This is not a checkpoint of Newton: it lacks damping")
+        super().load_state_dict(state_dict)
 
     def _trainable(self) -> list[tuple[Tensor, dict[str, Any]]]:
         return [

@@ -8,7 +8,7 @@ from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
 from torchgd.ops import lerp
 from torchgd.optimizer import FusedOptimizer
-from torchgd.optimizers.terms import decay_weights, mean_square, root
+from torchgd.optimizers.terms import decay_weights, mean_square, root_plus_eps
 from torchgd.options import Extras, defaults_like
 
 
@@ -36,10 +36,10 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
             mean = state.grad_avg = lerp(state.grad_avg, g, 1 - group.alpha)
             variance = variance - mean * mean
         if group.momentum > 0:
-            b = group.momentum * state.momentum_buffer + g / root(variance, group)
+            b = group.momentum * state.momentum_buffer + g / root_plus_eps(variance, group)
             state.momentum_buffer = b
             return p - group.lr * b
-        return p - group.lr * g / root(variance, group)
+        return p - group.lr * g / root_plus_eps(variance, group)
 
     def __init__(
         self,

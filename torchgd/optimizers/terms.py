@@ -18,7 +18,7 @@ def mean_square(average: Value, x: Value, decay: Value) -> Value:
     return decay * average + (1 - decay) * x * x
 
 
-def root(square: Value, group: Group, correction: Operand | None = None) -> Value:
+def root_plus_eps(square: Value, group: Group, correction: Operand | None = None) -> Value:
     """√x + ε or, with `eps_inside_sqrt`, √(x + ε), for x = square / correction."""
     if group.get("eps_inside_sqrt"):
         return sqrt((square if correction is None else square / correction) + group.eps)

@@ -11,14 +11,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from torchgd.descent import Objective
+from torchgd.descent import Function
 from torchgd.plot.maps import Paths, draw_map, labelled_paths
 from torchgd.plot.style import add_legend
 from torchgd.surfaces import Limits
 
 
 def race(
-    fn: Objective,
+    fn: Function,
     paths: Paths,
     *,
     frames: int = 60,

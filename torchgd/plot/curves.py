@@ -31,6 +31,8 @@ def losses(
     labelled = with_labels(curves)
     by_epoch = any(isinstance(curve, History) for _, curve in labelled)
     series = [item for label, curve in labelled for item in _series(label, curve)]
+    if any(values.ndim != 1 for _, values in series):
+        raise ValueError("A curve is one row of numbers. For several, pass a dict of curves.")
     if not series or not all(np.isfinite(values[:1]).any() for _, values in series):
         raise ValueError("losses needs at least one curve, and each must start with a finite value")
     shown = np.concatenate([_before_blow_up(values) for _, values in series])

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from mpl_toolkits.mplot3d import Axes3D
 
-from torchgd.descent import Objective, Path
+from torchgd.descent import Function, Path
 from torchgd.plot.style import add_legend, as_array, new_axes, styles, with_labels
 from torchgd.surfaces import Limits, Surface
 
@@ -21,7 +21,7 @@ _MOST_MARKED_POINTS = 60
 
 
 def contours(
-    fn: Objective, paths: Paths = (), *, limits: Limits | None = None, ax: Axes | None = None
+    fn: Function, paths: Paths = (), *, limits: Limits | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draw the contours of ``fn``, with paths over them.
 
@@ -36,7 +36,7 @@ def contours(
 
 
 def surface(
-    fn: Objective, paths: Paths = (), *, limits: Limits | None = None, ax: Axes3D | None = None
+    fn: Function, paths: Paths = (), *, limits: Limits | None = None, ax: Axes3D | None = None
 ) -> Axes3D:
     """Draw ``fn`` in 3-D, each path on it, and the path's projection on the floor.
 
@@ -72,7 +72,7 @@ def surface(
 
 
 def draw_map(
-    fn: Objective, labelled: list[tuple[str, Path]], limits: Limits | None, ax: Axes | None
+    fn: Function, labelled: list[tuple[str, Path]], limits: Limits | None, ax: Axes | None
 ) -> tuple[Axes, list[Line2D]]:
     """Draw contours and paths, and return the axes with each path's line."""
     limits = limits or _frame(fn, labelled)
@@ -117,7 +117,7 @@ def _dots(points: np.ndarray) -> dict[str, Any]:
 
 
 def _sample(
-    fn: Objective, limits: Limits, labelled: list[tuple[str, Path]]
+    fn: Function, limits: Limits, labelled: list[tuple[str, Path]]
 ) -> tuple[np.ndarray, np.ndarray, np.ma.MaskedArray]:
     """Evaluate ``fn`` on a grid, in the dtype and on the device where the paths ran."""
     x, y = np.meshgrid(*(np.linspace(low, high, _GRID_SIDE) for low, high in limits))
@@ -129,6 +129,8 @@ def _sample(
             z = torch.vmap(fn, chunk_size=_GRID_SIDE)(points)
         except RuntimeError:  # vmap cannot follow a branch on a value, or draw random numbers.
             z = torch.stack([fn(point) for point in points])
+    if not z.isfinite().any():
+        raise ValueError(f"fn has no finite value within the limits {limits}")
     return x, y, np.ma.masked_invalid(as_array(z).reshape(x.shape))
 
 
@@ -138,7 +140,7 @@ def _levels(z: np.ma.MaskedArray) -> np.ndarray:
     return levels if len(levels) > 1 else levels + np.array([-1, 1])
 
 
-def _frame(fn: Objective, labelled: list[tuple[str, Path]]) -> Limits:
+def _frame(fn: Function, labelled: list[tuple[str, Path]]) -> Limits:
     if isinstance(fn, Surface):
         return fn.limits
     if not labelled:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
+from torchgd.arrays import as_tensor
+
 T = TypeVar("T")
 Batch = tuple[Tensor, Tensor]
 Data = Batch | Dataset[Any] | Iterable[Any]
@@ -19,19 +21,20 @@ _GATHERED_ELEMENTS = 1 << 14
 class Batches:
     """Any kind of data as ``(inputs, targets)`` batches. Each iteration is a new pass."""
 
-    def __init__(self, data: Any, size: int, device: torch.device, *, shuffle: bool) -> None:
+    def __init__(self, data: Any, size: int, like: Tensor, *, shuffle: bool) -> None:
+        """`like` gives the device of the batches, and the dtype of floating-point arrays."""
         if type(data) is TensorDataset:  # Indexing its tensors beats collating its samples.
             data = data.tensors
         if _is_pair(data):
-            data = _as_batch([torch.as_tensor(part).detach() for part in data])
-        elif isinstance(data, Tensor | dict) or not isinstance(data, Dataset | Iterable):
+            data = _as_batch([_whole(part, like.dtype) for part in data])
+        elif not _holds_samples(data):
             raise TypeError(
                 "Expected (inputs, targets), a Dataset, a DataLoader or a stream of samples, "
                 f"got {type(data).__name__}"
             )
         if not _is_stream(data) and len(data[0] if _is_pair(data) else data) == 0:
             raise ValueError("The data holds no samples")
-        self.data, self.size, self.device, self.shuffle = data, size, device, shuffle
+        self.data, self.size, self.device, self.shuffle = data, size, like.device, shuffle
 
     def __iter__(self) -> Iterator[Batch]:
         """Yield the batches on the model's device."""
@@ -72,6 +75,17 @@ class Batches:
 def _is_pair(data: Any) -> bool:
     """Whether ``data`` is whole tensors or arrays, rather than a list of samples."""
     return isinstance(data, tuple | list) and len(data) > 0 and hasattr(data[0], "shape")
+
+
+def _whole(part: Any, dtype: torch.dtype) -> Tensor:
+    tensor = as_tensor(part)
+    is_float_array = tensor.is_floating_point() and not isinstance(part, Tensor)
+    return tensor.to(dtype) if is_float_array else tensor
+
+
+def _holds_samples(data: Any) -> bool:
+    is_table = isinstance(data, dict) or hasattr(data, "ndim")
+    return isinstance(data, Dataset | Iterable) and not is_table
 
 
 def _is_stream(data: Any) -> bool:

@@ -1,10 +1,10 @@
 """Checks of ``fit``'s arguments, all made before the first step."""
 
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader
@@ -17,8 +17,15 @@ def check_counts(**counts: Any) -> None:
     for name, count in counts.items():
         if count is None and name != "epochs":
             continue
-        if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-            raise ValueError(f"{name} must be an integer of at least 1, got {count!r}")
+        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+            for_all = ", or None for all the data" if name == "batch_size" else ""
+            raise ValueError(f"{name} must be an integer of at least 1{for_all}, got {count!r}")
+
+
+def check_instances(**arguments: Any) -> None:
+    for name, argument in arguments.items():
+        if isinstance(argument, type):
+            raise TypeError(f"{name} is a class: pass an instance, {argument.__name__}(...)")
 
 
 def check_batching(
@@ -55,7 +62,7 @@ def schedules_by_step(
     return schedule_by == "step" if schedule_by else isinstance(scheduler, OneCycleLR | CyclicLR)
 
 
-def device_of(model: nn.Module, optimizer: Optimizer) -> torch.device:
+def first_parameter(model: nn.Module, optimizer: Optimizer) -> Tensor:
     if parameters_of(optimizer).isdisjoint(model.parameters()):
         raise ValueError("The optimizer holds none of the model's parameters")
-    return next(model.parameters()).device
+    return next(model.parameters())

@@ -17,7 +17,7 @@ class History:
         loss: the mean over the epoch's samples, each measured just before the step that used it.
         validation_loss: measured after the epoch; empty without validation data.
         lr: the first parameter group's learning rate as the epoch began.
-        converged: whether training stopped because the loss had settled for ``patience`` epochs.
+        converged: whether training stopped because ``patience`` epochs brought no new best loss.
         name: the optimizer's class name, which plots use as the label.
     """
 
@@ -31,8 +31,9 @@ class History:
 class Tally:
     """One epoch's loss, checked for divergence as it is added up."""
 
-    def __init__(self, epoch: int, lr: float, *, sums: bool) -> None:
-        self.epoch, self.lr, self.sums = epoch, lr, sums
+    def __init__(self, epoch: int, lr: float, *, sums: bool, skips: bool) -> None:
+        """With `skips`, the optimizer passes over a batch whose loss is not finite."""
+        self.epoch, self.lr, self.sums, self.skips = epoch, lr, sums, skips
         self.steps = self.samples = 0
         self.total = self.first = 0.0
         self.unread: list[tuple[Tensor, int]] = []
@@ -49,6 +50,8 @@ class Tally:
 
     def loss(self) -> float:
         self._read()
+        if self.steps and not self.samples:  # every batch was skipped
+            raise FloatingPointError(self._not_finite(math.nan))
         if not self.samples:
             raise ValueError(f"The data gave no samples in epoch {self.epoch}")
         return self.total if self.sums else self.total / self.samples
@@ -64,6 +67,8 @@ class Tally:
 
     def _count(self, value: float, samples: int) -> None:
         if not math.isfinite(value):
+            if self.skips:
+                return
             raise FloatingPointError(self._not_finite(value))
         if not self.samples:
             self.first = value

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Literal
 
@@ -13,7 +13,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchgd.training.batches import Batch, Batches, Data, in_epochs
-from torchgd.training.checks import check_batching, check_counts, device_of, schedules_by_step
+from torchgd.training.checks import (
+    check_batching,
+    check_counts,
+    check_instances,
+    first_parameter,
+    schedules_by_step,
+)
 from torchgd.training.history import History, Tally, diverging, is_climbing
 from torchgd.training.objective import LossFn, Objective
 from torchgd.training.progress import Status
@@ -60,7 +66,7 @@ def fit(
             CyclicLR, and each epoch for the rest.
         seed: fixes the shuffling and dropout, and leaves torch's global generator as it was.
         chunk_size: how many samples batch descent runs through the model at once: by default
-            1,024, or all of them for a model with BatchNorm.
+            1,024, or all of them for a model with BatchNorm or spectral normalisation.
         steps_per_epoch: end an epoch after this many steps, as an endless stream needs.
         progress: report the epoch and loss on standard error.
 
@@ -71,6 +77,7 @@ def fit(
         >>> optimizer = torchgd.Adam(model.parameters())
         >>> history = fit(model, nn.MSELoss(), (x, y), optimizer, batch_size=32, epochs=10)
     """
+    check_instances(model=model, loss_fn=loss_fn, optimizer=optimizer)
     check_counts(
         epochs=epochs,
         patience=patience,
@@ -82,23 +89,25 @@ def fit(
         raise ValueError(f"min_delta must be at least 0, got {min_delta}")
     check_batching(data, validation, batch_size, epochs, steps_per_epoch)
     by_step = schedules_by_step(scheduler, schedule_by, optimizer)
-    device = device_of(model, optimizer)
-    size = batch_size if isinstance(batch_size, int) else chunk_size or _CHUNK_SIZE
-    batches = Batches(data, size, device, shuffle=batch_size is not None)
-    held_out = None if validation is None else Batches(validation, size, device, shuffle=False)
+    like = first_parameter(model, optimizer)
+    size = int((batch_size != "loader" and batch_size) or chunk_size or _CHUNK_SIZE)
+    batches = Batches(data, size, like, shuffle=batch_size is not None)
+    held_out = None if validation is None else Batches(validation, size, like, shuffle=False)
     chunked = batch_size is None and _runs_in_chunks(model, batches, chunk_size)
 
     objective = Objective(model, loss_fn, optimizer, whole=batch_size is None, chunked=chunked)
     history = History(name=type(optimizer).__name__)
     watched = history.loss if held_out is None else history.validation_loss
     sign = -1 if optimizer.param_groups[0].get("maximize") else 1
+    skips = any(group.get("skip_nonfinite") for group in optimizer.param_groups)
+    base_point = getattr(optimizer, "base_point", nullcontext)
     best, best_epoch = math.inf, 0
 
-    with _seeded(seed, device), _in_mode(model, training=True), Status(progress) as status:
+    with _seeded(seed, like.device), _in_mode(model, training=True), Status(progress) as status:
         one_pass: Iterable[Batch | Batches] = [batches] if batch_size is None else batches
         for epoch, steps in enumerate(in_epochs(one_pass, epochs, steps_per_epoch), 1):
             lr = float(optimizer.param_groups[0].get("lr", math.nan))
-            tally = Tally(epoch, lr, sums=objective.sums)
+            tally = Tally(epoch, lr, sums=objective.sums, skips=skips)
             for samples in steps:
                 objective.step(samples, tally)
                 if scheduler is not None and by_step:
@@ -114,7 +123,7 @@ def fit(
             if sign * history.loss[-1] > ceiling:
                 raise FloatingPointError(diverging(history.loss[-1], epoch, lr))
             if held_out is not None:
-                with torch.no_grad(), _in_mode(model, training=False):
+                with torch.no_grad(), _in_mode(model, training=False), base_point():
                     history.validation_loss.append(objective.over(held_out, backward=False).item())
             if isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step(watched[-1])
@@ -134,14 +143,16 @@ def fit(
 
 
 def _runs_in_chunks(model: nn.Module, chunks: Batches, chunk_size: int | None) -> bool:
-    """BatchNorm ties the samples together, so it gets one piece unless chunks are asked for."""
-    if not any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules()):
+    """Layers that learn from each forward pass get one piece, unless chunks are asked for."""
+    has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
+    has_spectral_norm = any(name.endswith("_u") for name, _ in model.named_buffers())
+    if not (has_batch_norm or has_spectral_norm):
         return True
     if chunk_size is None:
         return False
     if len(list(islice(chunks, 2))) > 1:
         warnings.warn(
-            "BatchNorm takes its statistics from one chunk at a time, so the gradient differs "
+            "BatchNorm and spectral normalisation update on every chunk, so the gradient differs "
             "from that of one whole batch. For that, leave chunk_size out.",
             stacklevel=3,
         )
@@ -156,9 +167,9 @@ def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     gpus = [device.index] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus, device_type="cuda"):
         # torch.manual_seed would also reseed the GPUs whose state is not being kept.
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))
         for gpu in gpus:
-            torch.cuda.default_generators[gpu].manual_seed(seed)
+            torch.cuda.default_generators[gpu].manual_seed(int(seed))
         yield
 
 

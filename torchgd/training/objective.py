@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from torchgd.optimizers.newton import Newton
@@ -74,14 +74,18 @@ class Objective:
         def forward(chunk: Tensor, *_: Tensor) -> Any:
             return self.model(chunk.to(device))
 
-        if len(inputs) == 1 or not self.chunked:
-            outputs = forward(_join(*inputs))
-        else:
+        if len(inputs) > 1 and self.chunked:
             # Checkpointing recomputes a chunk's activations rather than keep them. It replays
             # dropout only on the devices of its arguments, hence the parameter.
             run = partial(checkpoint, forward, use_reentrant=False) if backward else forward
             parameter = next(self.model.parameters())
-            outputs = tree_map(_join, *(run(chunk, parameter) for chunk in inputs))
+            pieces = [run(chunk, parameter) for chunk in inputs]
+            # An output that is not one for each sample, such as a penalty, cannot be joined.
+            self.chunked = all(map(_is_per_sample, pieces, inputs))
+        if len(inputs) > 1 and self.chunked:
+            outputs = tree_map(_join, *pieces)
+        else:
+            outputs = forward(_join(*inputs))
         return self._loss(outputs, _join(*targets).to(device), backward)
 
     def _accumulated(self, chunks: Batches, backward: bool) -> Tensor:
@@ -109,6 +113,8 @@ class Objective:
         return total / shares
 
     def _loss(self, outputs: Any, targets: Tensor, backward: bool, share: float = 1) -> Tensor:
+        if self.by_element and isinstance(outputs, Tensor) and outputs.dim() != targets.dim():
+            _refuse_cross_product(outputs.shape, targets.shape)
         loss = self.loss_fn(outputs, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ValueError("loss_fn must return a tensor of one number, such as the batch's mean")
@@ -132,6 +138,21 @@ class Objective:
     def _setting(self, name: str, default: Any) -> Any:
         """Read an option of a torch loss module, or of a ``functools.partial``."""
         return getattr(self.loss_fn, "keywords", {}).get(name, getattr(self.loss_fn, name, default))
+
+
+def _is_per_sample(outputs: Any, inputs: Tensor) -> bool:
+    return all(
+        isinstance(output, Tensor) and torch.atleast_1d(output).shape[0] == len(inputs)
+        for output in tree_leaves(outputs)
+    )
+
+
+def _refuse_cross_product(outputs: torch.Size, targets: torch.Size) -> None:
+    if torch.broadcast_shapes(outputs, targets).numel() > max(outputs.numel(), targets.numel()):
+        raise ValueError(
+            f"Outputs of shape {tuple(outputs)} and targets of shape {tuple(targets)} would be "
+            "compared each with each. Give them one shape."
+        )
 
 
 def _join(*chunks: Tensor) -> Tensor:

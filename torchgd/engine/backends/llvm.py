@@ -27,7 +27,7 @@ TYPES = {
 }
 FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr", "where": "select"}
-FUNCTIONS = {"sqrt": "sqrt", "abs": "fabs", "pow": "pow", "exp": "exp", "log": "log"}
+FUNCTIONS = {"abs": "fabs"} | {name: name for name in ("sqrt", "floor", "pow", "exp", "log")}
 PREDICATES = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 

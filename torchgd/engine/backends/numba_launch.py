@@ -96,8 +96,8 @@ class Pass:
 def chunk_order(table: Table, threads: int) -> np.ndarray:
     """The chunks of the first thread, then those of the second, and so on.
 
-    A large tensor is cut as torch's own operations cut it, so each part is still in the cache
-    of the thread that gets it.
+    A large tensor is cut about as torch's own operations cut it, so most of each part is still
+    in the cache of the thread that gets it.
     """
     chunks = np.arange(len(table.owners))
     siblings = np.bincount(table.owners)[table.owners]

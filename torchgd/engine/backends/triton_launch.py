@@ -71,8 +71,10 @@ def bind(
     """
     grid = (blocks, 1, 1)
     examples = [ARGUMENTS[name] for name in kernel.arg_names if name not in constants]
-    compiled = kernel.warmup(*examples, grid=grid, **constants, **options)
-    launch = kernel[grid] if compiled is None else compiled[grid]  # None in the interpreter
+    if isinstance(kernel, triton.JITFunction):  # the interpreter has nothing to compile
+        launch = kernel.warmup(*examples, grid=grid, **constants, **options)[grid]
+    else:
+        launch = kernel[grid]
     last = [constants[name] for name in kernel.arg_names if name in constants]
     return lambda *arguments: launch(*arguments, *last)
 

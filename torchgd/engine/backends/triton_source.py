@@ -37,6 +37,7 @@ TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in INFIX.items()} | {
     "where": "tl.where({0}, {1}, {2})",
     "neg": "{0} * -1",  # Triton's -x is 0 - x, which loses the sign of zero
     "abs": "tl.abs({0})",
+    "floor": "tl.floor({0})",
     "sqrt": "tl.sqrt({0})",
     "exp": "tl.exp({0}.to(tl.float64)).to({dtype})",
     "log": "tl.log({0}.to(tl.float64)).to({dtype})",

@@ -18,7 +18,6 @@ from triton.compiler import ASTSource
 import torchgd
 from torchgd.engine import signals
 from torchgd.engine.backends import triton_kernel, triton_launch
-from torchgd.engine.backends.triton_launch import OPTIONS, PREPARE_OPTIONS
 
 TYPES = {
     "rows": "*i64",
@@ -38,12 +37,12 @@ CASES = [
 ]
 
 
-def inspect(kernel, constants, options, capability):
+def inspect(kernel, constants, capability):
     signature = {name: TYPES.get(name, "constexpr") for name in kernel.arg_names}
     compiled = triton.compile(
         ASTSource(kernel, signature, constants),
         target=GPUTarget("cuda", capability, 32),
-        options=options,
+        options=triton_launch.OPTIONS,
     )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -72,11 +71,11 @@ def main():
                 passes["norm"] = signals.squares(dtype)
             case = {"rule": name, "dtype": str(dtype), "options": [*options], "sm": capability}
             constants = triton_launch.prepare_constants(program)
-            found = inspect(triton_kernel.prepare, constants, PREPARE_OPTIONS, capability)
+            found = inspect(triton_kernel.prepare, constants, capability)
             print(json.dumps(case | {"pass": "prepare"} | found))
             for kind, code in passes.items():
                 constants = triton_launch.sweep_constants(program, code)
-                found = inspect(triton_kernel.sweep, constants, OPTIONS, capability)
+                found = inspect(triton_kernel.sweep, constants, capability)
                 for op in ("load", "store"):  # 16-byte accesses that a thread's elements need
                     size = sum(i.dtype.itemsize for i in code if i.op == op)
                     found[f"{op}s_needed"] = size * triton_launch.ELEMENTS_PER_THREAD // 16

@@ -75,6 +75,12 @@ def give_gradients(optimizer, scale=1.0):
         p.grad = scale * torch.randn_like(p)
 
 
+def set_wide_gradient(p, values):
+    """Assign a gradient of another dtype, in a way that torch allows without `grad_dtype` too."""
+    p.grad = torch.zeros_like(p)
+    p.grad.data = values
+
+
 def assert_near(actual, expected, what=""):
     """Each element within the tolerance of the tensor's largest; NaN and inf where they were."""
     actual, expected = actual.detach().to_dense().cpu(), expected.detach().to_dense().cpu()

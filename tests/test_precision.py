@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import EVERY_CLASS, assert_near, give_gradients, label
+from support import EVERY_CLASS, assert_near, give_gradients, label, set_wide_gradient
 from torch import bfloat16, float16, float32, int16, int32
 from torch.nn import Parameter
 
@@ -29,8 +29,7 @@ def every_pattern(dtype, device):
 
 def assign(optimizer, values):
     [p] = optimizer.param_groups[0]["params"]
-    p.grad_dtype = None
-    p.grad = values
+    set_wide_gradient(p, values)
     optimizer.step()
     return optimizer.state[p]
 
@@ -133,8 +132,7 @@ def test_noise_differs_by_step_and_parameter_but_not_by_run(backend):
         outcomes = []
         for _ in range(2):
             for p in params:
-                p.grad_dtype = None
-                p.grad = torch.full((2000,), 1 + 2.0**-8, device=backend.device)
+                set_wide_gradient(p, torch.full((2000,), 1 + 2.0**-8, device=backend.device))
             optimizer.step()
             outcomes += [p.detach() > 1 for p in params]
         return torch.stack(outcomes)

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from support import Pair, assert_identical, assert_near, give_gradients, snapshot
+from support import Pair, assert_identical, assert_near, give_gradients, set_wide_gradient, snapshot
 from torch.nn import Parameter
 
 import torchgd
@@ -224,11 +224,10 @@ def test_complex_parameters_are_pairs_of_reals(backend, name, dtype):
 
 def test_a_float32_gradient_of_a_bfloat16_parameter_keeps_its_digits(backend):
     [p] = backend.params(50, dtype=torch.bfloat16)
-    p.grad_dtype = None
     optimizer = backend.make("Adam", [p], state_dtype=torch.float32)
     p.grad = torch.zeros_like(p)
     optimizer.step()
-    p.grad = torch.randn(50, device=backend.device)
+    set_wide_gradient(p, torch.randn(50, device=backend.device))
     optimizer.step()
     assert_near(optimizer.state[p]["exp_avg"], 0.1 * p.grad)
     backend.assert_serves(optimizer)

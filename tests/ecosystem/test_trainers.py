@@ -47,7 +47,7 @@ class TestLightning:
                 self.network, self.make = network(), make
 
             def training_step(self, batch):
-                return nn.functional.mse_loss(self.network(batch[0]).float(), batch[1])
+                return nn.functional.mse_loss(self.network(batch[0]).float(), batch[1].float())
 
             def configure_optimizers(self):
                 optimizer = self.make(self.parameters())

@@ -21,10 +21,11 @@ WARPS = 4
 ROWS_PER_BLOCK = 32 * WARPS  # exactly one thread a row
 ELEMENTS_PER_THREAD = 8  # one 128-bit access for the narrowest dtype
 CHUNK = ELEMENTS_PER_THREAD * 32 * WARPS
-# Without fused multiply-adds the arithmetic rounds as the rule is written.
-OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
-# Left alone, ptxas spills a register to raise occupancy, which a block or two of rows never needs.
-PREPARE_OPTIONS = OPTIONS | {"maxnreg": 128}
+OPTIONS = {
+    "num_warps": WARPS,
+    "enable_fp_fusion": False,  # the arithmetic rounds as the rule is written
+    "maxnreg": 255,  # left alone, ptxas spills registers to raise occupancy
+}
 
 ARGUMENTS = {
     "rows": torch.int64,
@@ -62,9 +63,7 @@ def sweep_constants(program: Program, code: Code) -> dict[str, Any]:
     }
 
 
-def bind(
-    kernel: Any, blocks: int, constants: dict[str, Any], options: dict[str, Any]
-) -> Callable[..., None]:
+def bind(kernel: Any, blocks: int, constants: dict[str, Any]) -> Callable[..., None]:
     """Compile and load a kernel now, so that no failure comes between a step's two launches.
 
     The function returned takes the other arguments, and skips Triton's look-up of the kernel.
@@ -72,7 +71,7 @@ def bind(
     grid = (blocks, 1, 1)
     examples = [ARGUMENTS[name] for name in kernel.arg_names if name not in constants]
     if isinstance(kernel, triton.JITFunction):  # the interpreter has nothing to compile
-        launch = kernel.warmup(*examples, grid=grid, **constants, **options)[grid]
+        launch = kernel.warmup(*examples, grid=grid, **constants, **OPTIONS)[grid]
     else:
         launch = kernel[grid]
     last = [constants[name] for name in kernel.arg_names if name in constants]
@@ -93,7 +92,7 @@ class Launcher:
         blocks, constants = triton.cdiv(len(table.rows), ROWS_PER_BLOCK), prepare_constants(program)
         self._scratch_shape = (len(table.rows), constants["SCRATCH_WIDTH"])
         with torch.cuda.device(self._guard):
-            self._prepare = bind(triton_kernel.prepare, blocks, constants, PREPARE_OPTIONS)
+            self._prepare = bind(triton_kernel.prepare, blocks, constants)
             self._update = self._sweep(program.kernel_code[1])
 
     def read_tensor_options(self, options: dict[int, Tensor]) -> None:
@@ -128,7 +127,7 @@ class Launcher:
 
     def _sweep(self, code: Code) -> Callable[..., None]:
         constants = sweep_constants(self._program, code)
-        return bind(triton_kernel.sweep, len(self._table.owners), constants, OPTIONS)
+        return bind(triton_kernel.sweep, len(self._table.owners), constants)
 
     def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, the chunks' owners and room for coefficients, ready on the current stream."""

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import EVERY_CLASS, assert_near, give_gradients, label, set_wide_gradient
+from support import EVERY_CLASS, Backend, assert_near, give_gradients, label, set_wide_gradient
 from torch import bfloat16, float16, float32, int16, int32
 from torch.nn import Parameter
 
@@ -213,3 +213,18 @@ def test_the_step_counter_ignores_a_bfloat16_default_dtype():
     finally:
         torch.set_default_dtype(float32)
     assert optimizer.state[p]["step"].dtype == float32 and optimizer.state[p]["step"] == 300
+
+
+def test_the_noise_does_not_repeat_from_block_to_block(backend):
+    def rounded(on, size):
+        optimizer = on.make(
+            Assign, [Parameter(torch.zeros(size, dtype=bfloat16, device=on.device))]
+        )
+        assign(optimizer, torch.full((size,), 1 + 2.0**-8, device=on.device))
+        return optimizer.param_groups[0]["params"][0].cpu()
+
+    size = 5000 if backend.is_interpreted else 300_000
+    ups = rounded(backend, size)
+    for block in (1 << 10, 1 << 14, 1 << 17):
+        assert block > size or not torch.equal(ups[:1000], ups[block : block + 1000])
+    assert torch.equal(ups, rounded(Backend("eager", "cpu"), size))

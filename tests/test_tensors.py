@@ -374,3 +374,14 @@ def test_more_than_two_to_the_31_elements(device):
     assert p[-1] == 0 and p[:-1].min() == p[:-1].max() == 0.5
     assert optimizer.grad_norm.item() == pytest.approx((size + 3) ** 0.5, rel=1e-12)
     assert torchgd.explain(optimizer)[0].backend != "eager"
+
+
+def test_a_move_onto_storage_that_is_too_small_is_refused(backend):
+    [p] = backend.params(64)
+    optimizer = backend.make("SGD", [p])
+    give_gradients(optimizer)
+    optimizer.step()
+    p.data = torch.ones_like(p)
+    p.untyped_storage().resize_(63 * 4)
+    with pytest.raises(RuntimeError, match="freed or shrunk"):
+        optimizer.step()

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import EVERY_CLASS, assert_identical, give_gradients, label, snapshot
+from support import EVERY_CLASS, Pair, assert_identical, give_gradients, label, snapshot
 from torch.nn import Parameter
 
 import torchgd
 from torchgd.engine import placement
 
 triton = pytest.importorskip("triton")
+triton_source = pytest.importorskip("torchgd.engine.backends.triton_source")
 # Before 3.6, Triton's correctly rounded forms flush subnormals.
 FLUSHING = {"div.rn.ftz", "sqrt.rn.ftz"} if triton.__version__.startswith("3.5") else set()
 
@@ -158,3 +159,24 @@ def test_capture_without_capturable_raises():
     optimizer.step()
     with pytest.raises(RuntimeError, match="capturable"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         optimizer.step()
+
+
+@pytest.mark.parametrize("shifted", ["parameter", "gradient", "state"])
+def test_only_aligned_addresses_are_promised_to_be(triton_backend, shifted, monkeypatch, request):
+    """The interpreter ignores the promise, so here an address that breaks it is rounded down."""
+    address = "(tl.load(row + {detail}) & -16).to(tl.pointer_type({dtype}))"
+    monkeypatch.setitem(triton_source.POINTERS, "whole", f"{address} + start + lanes")
+    triton_source.lower.cache_clear()
+    request.addfinalizer(triton_source.lower.cache_clear)
+
+    def place(tensor, role):
+        return torch.cat([tensor[:1], tensor])[1:] if role == shifted else tensor
+
+    start, grad = torch.randn(2, 4096, device=triton_backend.device)
+    p = Parameter(place(start, "parameter"))
+    pair = Pair(triton_backend, "SGD", [p], lr=0.1, momentum=0.9)
+    pair.step([place(grad, "gradient")])
+    state = pair.ours.state[p]
+    state["momentum_buffer"] = place(state["momentum_buffer"], "state")
+    pair.step([place(grad, "gradient")])
+    pair.assert_agree()

@@ -34,7 +34,8 @@ def measure(data: Mnist, batch_size: int, steps: int, device: str) -> list[Row]:
         for age, learners in (("early", early), ("late", late))
         for name, learner in learners.items()
     }
-    step = interleave(stepping, device, rounds=STEPS_A_TURN, turn_seconds=0)
+    # A few steps a turn: with just one, cold caches would hide the cost of the arithmetic.
+    step = interleave(stepping, device, rounds=20, turn_seconds=0.005)
     return [
         {
             "optimizer": name,

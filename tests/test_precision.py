@@ -217,11 +217,9 @@ def test_the_step_counter_ignores_a_bfloat16_default_dtype():
 
 def test_the_noise_does_not_repeat_from_block_to_block(backend):
     def rounded(on, size):
-        optimizer = on.make(
-            Assign, [Parameter(torch.zeros(size, dtype=bfloat16, device=on.device))]
-        )
-        assign(optimizer, torch.full((size,), 1 + 2.0**-8, device=on.device))
-        return optimizer.param_groups[0]["params"][0].cpu()
+        [p] = on.params(size, dtype=bfloat16)
+        assign(on.make(Assign, [p]), torch.full((size,), 1 + 2.0**-8, device=on.device))
+        return p.cpu()
 
     size = 5000 if backend.is_interpreted else 300_000
     ups = rounded(backend, size)

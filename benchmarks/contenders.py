@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import os
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -96,6 +97,8 @@ def _deepspeed(rule: str) -> Factory | None:
     if rule not in ("Adam", "AdamW"):
         return None
     adam = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+    # The import sets this, which makes each of torch.optim's steps search for NVIDIA's driver.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     return partial(adam, adamw_mode=rule == "AdamW")
 
 

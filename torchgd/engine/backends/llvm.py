@@ -42,13 +42,13 @@ def words(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def take_next(_: Any, counters: Any, position: Any) -> Any:
-    """Atomically add one to a counter and return what it held."""
+def take_next(_: Any, counters: Any, position: Any, amount: Any) -> Any:
+    """Atomically add to a counter and return what it held."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), WORD(1), "monotonic")
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
 
-    return types.int64(counters, types.int64), emit
+    return types.int64(counters, types.int64, types.int64), emit
 
 
 def lower(code: Code) -> Any:

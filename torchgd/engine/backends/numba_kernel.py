@@ -15,9 +15,10 @@ from torchgd.engine.table import ABSENT, FIRST_CHUNK, GRAD, GROUP, NUMEL
 
 CHUNK = 1 << 14  # elements; fixed, so that no result depends on the number of threads
 
-# The words of a job. Each thread's cursor has a cache line to itself.
+# The words of a job. Each thread's cursor has a cache line to itself, and moves on by a bite
+# of several chunks.
 TICKET, THREADS, ROWS, ROW_COUNT, ROW_BYTES, OWNERS, CHUNKS, ORDER = range(8)
-NUMBERS, SIGNALS, SCRATCH, SCRATCH_BYTES, SCRATCH_PER_CHUNK = range(8, 13)
+NUMBERS, SIGNALS, SCRATCH, SCRATCH_BYTES, SCRATCH_PER_CHUNK, BITE = range(8, 14)
 CURSORS, CURSOR_GAP = 16, 16
 
 # Each compiled copy of the kernel has these bound to its program's code.
@@ -28,7 +29,7 @@ sweep: Any = None
 def kernel(address: int) -> None:
     """The caller with ticket -1 prepares every tensor; the others then share out the chunks."""
     job = words(address)
-    ticket = take_next(job, TICKET)
+    ticket = take_next(job, TICKET, 1)
     threads = job[THREADS]
     if ticket < 0:
         for index in range(job[ROW_COUNT]):
@@ -48,11 +49,15 @@ def kernel(address: int) -> None:
     for turn in range(threads):
         share = (ticket + turn) % threads
         end = job[CHUNKS] * (share + 1) // threads
+        position = taken = 0
         while True:
-            position = take_next(job, CURSORS + share * CURSOR_GAP)
+            if position == taken:
+                position = take_next(job, CURSORS + share * CURSOR_GAP, job[BITE])
+                taken = position + job[BITE]
             if position >= end:
                 break
             chunk = words(job[ORDER])[position]
+            position += 1
             index = words(job[OWNERS])[chunk]
             row = job[ROWS] + index * job[ROW_BYTES]
             scratch = (

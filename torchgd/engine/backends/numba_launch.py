@@ -16,6 +16,7 @@ from torchgd.engine.storage import arithmetic_dtype
 from torchgd.engine.table import FIRST_CHUNK, NUMEL, Table
 
 ELEMENTS_PER_THREAD = 1 << 14  # below this, waking a thread costs more than it saves
+BITES_PER_THREAD = 16  # each bite costs an atomic operation, which stalls the stream of stores
 
 
 class Launcher:
@@ -87,6 +88,7 @@ class Pass:
         if threads != words[job.THREADS]:
             self._order = chunk_order(self._table, threads)
             words[job.THREADS], words[job.ORDER] = threads, self._order.ctypes.data
+            words[job.BITE] = max(len(self._order) // (threads * BITES_PER_THREAD), 1)
         words[job.TICKET], words[job.SIGNALS] = -1, signals_address
         self._kernel(self._address)
         if threads > 1:

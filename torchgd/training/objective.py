@@ -131,9 +131,11 @@ class Objective:
             return 1
         if not self.by_class or targets.is_floating_point():
             return targets.numel() if self.by_class or self.by_element else targets.shape[0]
-        labels = targets[targets != self._setting("ignore_index", -100)]
+        counted = targets != self._setting("ignore_index", -100)
         weight = self._setting("weight", None)
-        return len(labels) if weight is None else weight[labels.long()].sum().item()
+        if weight is None:
+            return counted.count_nonzero().item()
+        return weight[targets[counted].long()].sum().item()
 
     def _setting(self, name: str, default: Any) -> Any:
         """Read an option of a torch loss module, or of a ``functools.partial``."""

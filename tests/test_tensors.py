@@ -381,7 +381,8 @@ def test_a_move_onto_storage_that_is_too_small_is_refused(backend):
     optimizer = backend.make("SGD", [p])
     give_gradients(optimizer)
     optimizer.step()
-    p.data = torch.ones_like(p)
-    p.untyped_storage().resize_(63 * 4)
+    shrunk = torch.ones_like(p)
+    shrunk.untyped_storage().resize_(63 * 4)  # while the old address is taken, so that p does move
+    p.data = shrunk
     with pytest.raises(RuntimeError, match="freed or shrunk"):
         optimizer.step()

@@ -158,6 +158,8 @@ def test_bad_options_are_named(options):
 def test_a_tiny_norm_is_clipped_as_torch_clips_it(backend):
     p = torch.zeros(4, device=backend.device, requires_grad=True)
     p.grad = torch.full_like(p, 1e-6)
-    backend.make("SGD", [p], lr=1.0, max_grad_norm=1e-6).step()
+    optimizer = backend.make("SGD", [p], lr=1.0, max_grad_norm=1e-6)
+    optimizer.step()
+    backend.assert_serves(optimizer)
     torch.nn.utils.clip_grad_norm_(p, 1e-6)
     assert_near(p, -p.grad)

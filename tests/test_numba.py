@@ -138,3 +138,4 @@ def test_a_decaying_average_reaches_zero_and_normal_numbers_stay(dtype, kept):
         optimizer.step()
     average = optimizer.state[p]["exp_avg"].tolist()
     assert average == [0, pytest.approx(kept, rel=1e-5, abs=0)]
+    assert torchgd.explain(optimizer)[0].backend == "numba"

@@ -125,3 +125,4 @@ def test_subnormal_state_is_kept_where_it_shows_in_the_update(backend, name, opt
     assert pair.params[0].isfinite().all()
     assert_near(pair.params[0], pair.copies[0])
     assert all(value.all() for value in pair.ours.state[pair.params[0]].values())
+    backend.assert_serves(pair.ours)

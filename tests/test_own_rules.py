@@ -196,6 +196,7 @@ def test_state_can_start_at_the_parameter_and_act_every_few_steps(backend):
         optimizer.step()
         seen.append(p[0].item())
     assert seen == [4.5, 4, 4.25, 3.75, 3.25, 3.5]
+    backend.assert_serves(optimizer)
 
 
 def test_floor_and_remainder_follow_python(backend):
@@ -207,7 +208,9 @@ def test_floor_and_remainder_follow_python(backend):
     values = [-4.5, -3.0, 0.25, 7.5]
     p = torch.tensor(values, device=backend.device, requires_grad=True)
     p.grad = torch.zeros_like(p)
-    backend.make(Wrap, [p]).step()
+    optimizer = backend.make(Wrap, [p])
+    optimizer.step()
+    backend.assert_serves(optimizer)
     assert p.tolist() == [10 * (x // 1) + x % 3 for x in values]
     assert not Wrap.flushes_state and not Wrap.takes_sparse  # SGD's promises are about its own rule
     assert torchgd.AdamW.flushes_state

@@ -218,7 +218,9 @@ def test_the_step_counter_ignores_a_bfloat16_default_dtype():
 def test_the_noise_does_not_repeat_from_block_to_block(backend):
     def rounded(on, size):
         [p] = on.params(size, dtype=bfloat16)
-        assign(on.make(Assign, [p]), torch.full((size,), 1 + 2.0**-8, device=on.device))
+        optimizer = on.make(Assign, [p])
+        assign(optimizer, torch.full((size,), 1 + 2.0**-8, device=on.device))
+        on.assert_serves(optimizer)
         return p.cpu()
 
     size = 5000 if backend.is_interpreted else 300_000

@@ -381,6 +381,7 @@ def test_a_move_onto_storage_that_is_too_small_is_refused(backend):
     optimizer = backend.make("SGD", [p])
     give_gradients(optimizer)
     optimizer.step()
+    backend.assert_serves(optimizer)
     shrunk = torch.ones_like(p)
     shrunk.untyped_storage().resize_(63 * 4)  # while the old address is taken, so that p does move
     p.data = shrunk

@@ -8,7 +8,7 @@ from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
 from torchgd.ops import lerp, maximum
 from torchgd.optimizer import FusedOptimizer
-from torchgd.optimizers.terms import decay_weights, mean_square, root_plus_eps
+from torchgd.optimizers.terms import decay_or_shrink_weights, mean_square, root_plus_eps
 from torchgd.options import Extras, defaults_like
 
 
@@ -29,7 +29,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
         (beta1, beta2), t = group.betas, state.step
-        p, g = decay_weights(p, g, group)
+        p, g = decay_or_shrink_weights(p, g, group)
         m = state.exp_avg = lerp(state.exp_avg, g, 1 - beta1)
         v = state.exp_avg_sq = mean_square(state.exp_avg_sq, g, beta2)
         if group.amsgrad:

@@ -8,7 +8,7 @@ from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
 from torchgd.ops import lerp, sqrt
 from torchgd.optimizer import FusedOptimizer
-from torchgd.optimizers.terms import decay_weights, mean_square
+from torchgd.optimizers.terms import decay_or_shrink_weights, mean_square
 from torchgd.options import Extras, defaults_like
 
 
@@ -31,7 +31,7 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
         mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (s * group.momentum_decay)) for s in (t, t + 1))
         state.mu_product = state.mu_product * state.rounded("mu_product", mu)
         product = state.mu_product
-        p, g = decay_weights(p, g, group)
+        p, g = decay_or_shrink_weights(p, g, group)
         m = state.exp_avg = lerp(state.exp_avg, g, 1 - beta1)
         v = state.exp_avg_sq = mean_square(state.exp_avg_sq, g, beta2)
         m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * g

@@ -8,7 +8,7 @@ from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
 from torchgd.ops import lerp, sqrt, where
 from torchgd.optimizer import FusedOptimizer
-from torchgd.optimizers.terms import decay_weights, mean_square
+from torchgd.optimizers.terms import decay_or_shrink_weights, mean_square
 from torchgd.options import Extras, defaults_like
 
 
@@ -27,7 +27,7 @@ class RAdam(FusedOptimizer, torch.optim.RAdam):
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
         (beta1, beta2), t = group.betas, state.step
-        p, g = decay_weights(p, g, group)
+        p, g = decay_or_shrink_weights(p, g, group)
         m = state.exp_avg = lerp(state.exp_avg, g, 1 - beta1)
         v = state.exp_avg_sq = mean_square(state.exp_avg_sq, g, beta2)
         rho_inf = 2 / (1 - beta2) - 1

@@ -6,11 +6,16 @@ from torchgd.ops import sqrt, where
 
 
 def decay_weights(p: Value, g: Value, group: Group) -> tuple[Value, Value]:
-    """g ← g + λ θ or, with `decoupled_weight_decay`, θ ← (1 − η λ) θ."""
+    """g ← g + λ θ."""
     decay = group.weight_decay
-    if group.get("decoupled_weight_decay"):
-        return (1 - group.lr * decay) * p, g
     return p, where(decay != 0, g + decay * p, g)  # 0 · inf would spoil a masked weight
+
+
+def decay_or_shrink_weights(p: Value, g: Value, group: Group) -> tuple[Value, Value]:
+    """For the classes that have `decoupled_weight_decay`, which means θ ← (1 − η λ) θ instead."""
+    if group.get("decoupled_weight_decay"):
+        return (1 - group.lr * group.weight_decay) * p, g
+    return decay_weights(p, g, group)
 
 
 def mean_square(average: Value, x: Value, decay: Value) -> Value:

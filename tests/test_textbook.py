@@ -1,6 +1,8 @@
 """The textbook forms against a direct float64 transcription, under a changing learning rate."""
 
+import pickle
 from collections import defaultdict
+from copy import deepcopy
 
 import pytest
 import torch
@@ -150,6 +152,72 @@ def test_base_point_uses_the_momentum_that_was_applied(backend):
         optimizer.step()
     assert torch.equal(p, ahead)
     backend.assert_serves(optimizer)
+
+
+def trained_nag(backend, dtype=torch.float64, **options):
+    model = torch.nn.Linear(200, 1, bias=False).to(backend.device, dtype)
+    optimizer = backend.make("NAG", model.parameters(), lr=0.01, momentum=0.5, **options)
+    for _ in range(3):
+        give_gradients(optimizer)
+        optimizer.step()
+    return model, optimizer
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_base_point_counts_the_low_bits_of_master_weights(backend, dtype):
+    model, optimizer = trained_nag(backend, dtype, master_weights=True)
+    p = model.weight
+    ahead = optimizer.master_weight(p)
+    theta = ahead + 0.5 * optimizer.state[p]["velocity"].float()
+    with optimizer.base_point():
+        assert torch.equal(optimizer.master_weight(p), theta)
+        assert torch.equal(p, theta.to(dtype))
+    assert torch.equal(optimizer.master_weight(p), ahead)
+
+
+def test_weights_saved_inside_base_point_resume_when_loaded_inside_it(backend):
+    (model, optimizer), (twin, resumed) = trained_nag(backend), trained_nag(backend)
+    with optimizer.base_point():
+        theta = deepcopy(model.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    with resumed.base_point():
+        twin.load_state_dict(theta)
+        assert torch.equal(resumed.master_weight(twin.weight), theta["weight"])
+    assert_near(twin.weight, model.weight)
+
+
+def test_base_point_restores_the_bits_of_what_was_not_changed_inside_it(backend):
+    model, optimizer = trained_nag(backend, torch.bfloat16)
+    p, velocity = model.weight.detach()[0], optimizer.state[model.weight]["velocity"][0]
+    p[1], velocity[1] = torch.inf, -torch.inf
+    expected = p.clone()
+    expected[0] = 1 - 0.5 * velocity[0].float()
+    with torch.inference_mode(), optimizer.base_point():
+        theta = deepcopy(model.state_dict())
+        p.zero_()
+        model.load_state_dict(theta)
+        model.weight.data[0, 0] = 1
+    assert torch.equal(p, expected)
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda optimizer, _: optimizer.state_dict(),
+        lambda optimizer, _: optimizer.torch_state_dict(),
+        lambda optimizer, _: pickle.dumps(optimizer),
+        lambda optimizer, _: deepcopy(optimizer),
+        lambda optimizer, saved: optimizer.load_state_dict(saved),
+    ],
+    ids=["state_dict", "torch_state_dict", "pickle", "deepcopy", "load_state_dict"],
+)
+def test_the_optimizer_is_not_saved_or_loaded_inside_base_point(backend, action):
+    model, optimizer = trained_nag(backend)
+    ahead, saved = model.weight.detach().clone(), optimizer.state_dict()
+    with pytest.raises(RuntimeError, match="inside base_point"), optimizer.base_point():
+        action(optimizer, saved)
+    assert torch.equal(model.weight, ahead)
+    action(optimizer, saved)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,36 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from torchgd import checkpoint
 from torchgd.engine.graph import Value
 from torchgd.engine.tracing import Group, State
 from torchgd.optimizers.momentum import Momentum
+
+
+class _LookAhead(NamedTuple):
+    """A parameter's value outside `base_point()`, and its state."""
+
+    weight: Tensor
+    state: dict[str, Any]
+
+    def base(self) -> Tensor:
+        """θ, in at least float32."""
+        return self._add_velocity(checkpoint.master_weight(self.weight, self.state), 1)
+
+    def restore(self, param: Tensor) -> None:
+        """Put back the old bits, or look ahead from the new θ where one has been written."""
+        given = self.base().to(self.weight.dtype).to(param)
+        untouched = (param == given) | (param.isnan() & given.isnan())
+        ahead = self._add_velocity(checkpoint.master_weight(param, {}), -1)
+        param.copy_(torch.where(untouched, self.weight.to(param), ahead.to(param)))
+
+    def _add_velocity(self, point: Tensor, sign: int) -> Tensor:
+        velocity = self.state["velocity"].detach().to(point.device)
+        return point.add_(velocity, alpha=sign * self.state["look_ahead"].item())
 
 
 class NAG(Momentum):
@@ -17,7 +44,7 @@ class NAG(Momentum):
     """
 
     flushes_state = True
-    _at_base_point = False
+    _ahead: dict[Tensor, _LookAhead] | None = None  # a dict while inside base_point()
 
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
@@ -29,23 +56,54 @@ class NAG(Momentum):
 
     @contextmanager
     def base_point(self) -> Iterator[None]:
-        """Let the parameters hold θ, to evaluate or save. They are restored bit for bit."""
-        nested = self._at_base_point
-        params = {p for group in self.param_groups for p in group["params"]}
-        moved = [p for p in params if not nested and "look_ahead" in self.state.get(p, ())]
-        ahead = [p.detach().clone() for p in moved]
-        self._at_base_point = True
+        """Let the parameters hold θ, to evaluate, save or load the model.
+
+        On leaving they are restored bit for bit, except that a value written inside is the new θ.
+        """
+        if self._ahead is not None:
+            yield
+            return
+        self._ahead = moved = {}
         try:
-            for p in moved:
-                state = self.state[p]
-                p.detach().add_(state["velocity"], alpha=state["look_ahead"].item())
+            for p in dict.fromkeys(p for group in self.param_groups for p in group["params"]):
+                if "look_ahead" in self.state.get(p, ()):
+                    ahead = _LookAhead(p.detach().clone(), dict(self.state[p]))
+                    p.detach().copy_(ahead.base())
+                    moved[p] = ahead
             yield
         finally:
-            for p, original in zip(moved, ahead, strict=True):
-                p.detach().copy_(original)
-            self._at_base_point = nested
+            self._ahead = None
+            for p, ahead in reversed(moved.items()):  # parameters may share memory
+                ahead.restore(p.detach())
+
+    def master_weight(self, param: Tensor) -> Tensor:
+        """A float32 copy of a 16-bit parameter with its low bits: θ inside `base_point()`."""
+        if not self._ahead or param not in self._ahead:
+            return super().master_weight(param)
+        base = self._ahead[param].base()
+        return base.where(base.to(param.dtype) == param, param.detach())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and options. They go with the weights as they are outside `base_point()`."""
+        self._check_outside("state_dict()")
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copy in a checkpoint, outside `base_point()`."""
+        self._check_outside("load_state_dict()")
+        super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_outside("copying or pickling the optimizer")
+        return super().__getstate__()
 
     def _fused_step(self) -> None:
-        if self._at_base_point:
-            raise RuntimeError("step() inside base_point() would be undone on leaving it")
+        self._check_outside("step()")
         super()._fused_step()
+
+    def _check_outside(self, action: str) -> None:
+        if self._ahead is not None:
+            raise RuntimeError(
+                f"{action} is not allowed inside base_point(): the optimizer's state goes with "
+                "the look-ahead weights, which the parameters hold only outside it"
+            )

@@ -1,9 +1,16 @@
 import io
 import pickle
+from collections import UserDict, UserList, namedtuple
 from copy import deepcopy
+from enum import StrEnum
+from fractions import Fraction
+from functools import partial
+from itertools import permutations
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support import (
     EVERY_CLASS,
     TWINS,
@@ -16,6 +23,10 @@ from support import (
     snapshot,
 )
 from torch import bfloat16, float16, float32
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.nn import Parameter
 
 import torchgd
@@ -30,6 +41,8 @@ MODES = [
     (bfloat16, {"state_dtype": float32}),
     (float32, {"state_dtype": bfloat16}),
 ]
+
+assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 def through_a_file(state_dict):
@@ -263,6 +276,256 @@ def test_a_near_relatives_checkpoint_is_refused(saver, loader, options):
     saved = train(getattr(torchgd, saver)(params, 0.1), 1).state_dict()
     with pytest.raises(ValueError, match=loader):
         getattr(torchgd, loader)(params, 0.1, **options).load_state_dict(saved)
+
+
+NAMES = [name for name, _ in EVERY_CLASS]
+RELATIVES = {("Adam", "AdamW"), ("AdamW", "Adam"), ("RAdam", "Adam"), ("RAdam", "AdamW")}
+RELATIVES |= {("NAG", "Momentum")}
+
+
+def make(name, /, **keys):
+    return getattr(torchgd, name)([{"params": [Parameter(torch.ones(3))], **keys}], lr=0.1)
+
+
+def test_no_class_loads_anothers_checkpoint_but_a_relatives():
+    optimizers = {name: train(make(name, name="all", weight_decay=0), 1) for name in NAMES}
+    for saver, loader in permutations(NAMES, 2):
+        before = snapshot(optimizers[loader])
+        if (saver, loader) in RELATIVES:
+            make(loader).load_state_dict(optimizers[saver].state_dict())
+            continue
+        with pytest.raises(ValueError, match=loader):
+            optimizers[loader].load_state_dict(optimizers[saver].state_dict())
+        assert_identical(snapshot(optimizers[loader]), before)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_class_loads_its_own_checkpoint_whatever_keys_its_groups_have(name, steps):
+    for key, value in {"name": "all", "eps": 0.1, "momentum": 0.5, "betas": (0.5, 0.5)}.items():
+        saver, loader = make(name, **{key: value}), make(name)
+        torchgd.lr_scheduler.OneCycleLR(saver, 0.1, total_steps=9, cycle_momentum=False)
+        loader.load_state_dict(train(saver, steps).state_dict())
+        assert_identical(([], loader.state_dict()), ([], saver.state_dict()))
+
+
+class Drift(torchgd.FusedOptimizer):
+    def __init__(self, params, lr, **added):
+        super().__init__(params, {"lr": lr, **added})
+
+    @staticmethod
+    def rule(p, g, state, group):
+        state.drift = group.get("keep", 0.5) * state.drift + g
+        return p - group.lr * state.drift
+
+
+class Plain(Drift):
+    counts_steps = False
+
+    @staticmethod
+    def rule(p, g, state, group):
+        return p - group.lr * g
+
+
+class Warmed(torchgd.Adam):
+    def __init__(self, params, lr, **added):
+        super().__init__(params, lr)
+        self.defaults.update(added)
+        self.param_groups[0].update(added)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "steps"),
+    [(Drift, {}, 1), (Drift, {"keep": 0.9}, 0), (Plain, {}, 1), (Warmed, {}, 0), (Warmed, {}, 1)],
+)
+def test_a_checkpoint_loads_after_its_class_has_gained_an_option(cls, options, steps):
+    saver = cls([{"params": [Parameter(torch.ones(3))], "name": "all"}], 0.1, **options)
+    torchgd.lr_scheduler.OneCycleLR(saver, 0.1, total_steps=9, cycle_momentum=cls is Warmed)
+    loader = cls(twins_of(train(saver, steps)), 1.0, **options, added=2.0)
+    loader.load_state_dict(saver.state_dict())
+    assert loader.param_groups[0].pop("added") == 2.0
+    assert_identical(snapshot(train(loader, 1)), snapshot(train(saver, 1)))
+
+
+@pytest.mark.parametrize("name", ["NormalizedGD", "SGD", "Momentum", "Adam"])
+def test_a_rule_of_ones_own_refuses_the_checkpoint_of_a_built_in_class(name):
+    with pytest.raises(ValueError, match="Drift"):
+        loader = Drift([Parameter(torch.ones(3))], 0.1, keep=0.9)
+        loader.load_state_dict(train(make(name), 1).state_dict())
+
+
+def named(backend, *groups):
+    """Each group is a sequence of names. Their rates are 0.1, 0.2 and so on."""
+    groups = [
+        {"params": [(name, *backend.params(4)) for name in names], "lr": 0.1 * number}
+        for number, names in enumerate(groups, 1)
+    ]
+    return backend.make("Adam", groups)
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "sources", "rates"),
+    [
+        (["ab"], ["ba"], [1, 0], [0.1]),
+        (["abc"], ["cab"], [2, 0, 1], [0.1]),
+        (["ab", "c"], ["c", "ba"], [2, 1, 0], [0.2, 0.1]),
+        (["ab", "cd"], ["ac", "bd"], [0, 2, 1, 3], [0.1, 0.2]),
+        (["abab"], ["baba"], [1, 0, 3, 2], [0.1]),
+        ([["module.a", "module.b"]], ["ab"], [0, 1], [0.1]),
+        (["ab"], ["bc"], [0, 1], [0.1]),
+    ],
+    ids=str,
+)
+def test_state_follows_names_that_are_the_same_and_otherwise_position(
+    backend, saved, loaded, sources, rates
+):
+    saver, loader = train(named(backend, *saved), 1), named(backend, *loaded)
+    loader.load_state_dict(through_a_file(saver.state_dict()))
+    expected = [saver.state[params_of(saver)[source]] for source in sources]
+    assert_equal([loader.state[p] for p in params_of(loader)], expected)
+    assert [group["param_names"] for group in loader.param_groups] == list(map(list, loaded))
+    assert [group["lr"] for group in loader.param_groups] == rates
+
+
+def through_dcp(model, saver, loader, folder, **options):
+    model.zero_grad()
+    dcp.save(get_optimizer_state_dict(model, saver), checkpoint_id=folder)
+    state = get_optimizer_state_dict(model, loader)
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**options))
+    set_optimizer_state_dict(model, loader, state)
+
+
+single_process = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@single_process
+def test_names_that_dcp_has_matched_are_not_matched_again(tmp_path):
+    model = torch.nn.ParameterDict({"a": torch.ones(3), "b": torch.ones(3)})
+    saver = train(torchgd.Adam(model.named_parameters()), 1)
+    loader = torchgd.Adam(list(model.named_parameters())[::-1])
+    through_dcp(model, saver, loader, tmp_path)
+    assert_equal(*([o.state[p] for p in model.parameters()] for o in (loader, saver)))
+    assert loader.param_groups[0]["param_names"] == ["b", "a"]
+
+
+@single_process
+def test_torchs_16_bit_sgd_checkpoint_needs_a_partial_load_through_dcp(tmp_path):
+    model = torch.nn.Linear(3, 1, bias=False).bfloat16()
+    saver = train(torch.optim.SGD(model.parameters(), momentum=0.9), 1)
+    loader = torchgd.SGD(model.parameters(), momentum=0.9)
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*step"):
+        through_dcp(model, saver, loader, tmp_path / "whole")
+    through_dcp(model, saver, loader, tmp_path / "partial", allow_partial_load=True)
+    assert_equal(*(o.state[model.weight]["momentum_buffer"] for o in (loader, saver)))
+
+
+@pytest.mark.parametrize(
+    "betas",
+    [
+        UserList([0.5, 0.75]),
+        np.array([0.5, 0.75]),
+        (np.float32(0.5), np.array(0.75)),
+        namedtuple("Betas", "first second")(0.5, 0.75),
+    ],
+    ids=["UserList", "array", "scalars", "namedtuple"],
+)
+def test_options_from_numpy_or_a_configuration_are_saved_as_plain_values(backend, betas):
+    notes = UserDict(kind=StrEnum("Kind", "head").head, on=np.True_, parts=[Fraction(1, 2)])
+    group = {"params": backend.params(4), "betas": betas, "notes": notes, "depth": np.int64(2)}
+    saver = backend.make("NAdam", [group])
+    scheduler = torchgd.lr_scheduler.LambdaLR(saver, np.cos)
+    train(saver, 1)
+    scheduler.step()
+    loader = backend.make("NAdam", twins_of(saver))
+    loader.load_state_dict(through_a_file(saver.state_dict()))
+    assert loader.param_groups[0]["notes"] == {"kind": "head", "on": True, "parts": [0.5]}
+    assert group["betas"] is betas and group["notes"] is notes
+    assert_identical(snapshot(train(loader, 1)), snapshot(train(saver, 1)))
+
+
+def test_newtons_options_are_saved_as_plain_values():
+    optimizer = torchgd.Newton([Parameter(torch.ones(1))], lr=np.float64(0.5))
+    assert through_a_file(optimizer.state_dict())["param_groups"][0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_training_goes_on_after_a_load_under_inference_mode(backend, capturable):
+    saver = train(backend.make("NAdam", backend.params(4), lr=torch.tensor(0.1)), 1)
+    loader = backend.make("NAdam", twins_of(saver), capturable=capturable)
+    with torch.inference_mode():
+        loader.load_state_dict(through_a_file(saver.state_dict()))
+    for optimizer in (saver, loader):
+        optimizer.param_groups[0]["lr"].mul_(0.5)
+        train(optimizer, 1)
+    assert_equal(params_of(loader), params_of(saver))
+
+
+def tensors_of(optimizer):
+    options = [(g["lr"], *g["betas"]) for g in optimizer.param_groups]
+    states = [optimizer.state[p].values() for p in params_of(optimizer)]
+    return [t for values in options + states for t in values]
+
+
+def with_tensor_options(backend, dtype=float32, **options):
+    lr, *betas = (torch.tensor(x, device=backend.device) for x in (0.125, 0.875, 0.75))
+    groups = [{"params": backend.params(4, dtype=dtype)} for _ in range(2)]
+    return train(backend.make("Adam", groups, lr=lr, betas=tuple(betas), **options), 1)
+
+
+@pytest.mark.parametrize("number", [float, torch.tensor])
+@pytest.mark.parametrize(("dtype", "options"), [(float32, {}), MODES[3]], ids=str)
+def test_a_capturable_optimizer_loads_into_the_tensors_it_has(backend, dtype, options, number):
+    loader = with_tensor_options(backend, dtype, capturable=True, **options)
+    numbers = {"lr": number(0.25), "betas": (number(0.5), number(0.25))}
+    groups = [{"params": [p]} for p in twins_of(loader)]
+    saver = train(backend.make("Adam", groups, **numbers, **options), 2, seed=1)
+    for p, source in zip(params_of(loader), params_of(saver), strict=True):
+        p.detach().copy_(source.detach())
+    captured = tensors_of(loader)
+    loader.load_state_dict(saver.state_dict())
+    assert list(map(id, tensors_of(loader))) == list(map(id, captured))
+    assert [t.item() for t in captured[:3]] == [0.25, 0.5, 0.25]
+    assert_equal(loader.state_dict()["state"], saver.state_dict()["state"])
+    assert_equal(params_of(train(loader, 1)), params_of(train(saver, 1)))
+    backend.assert_serves(loader)
+
+
+def test_otherwise_loading_leaves_an_earlier_state_dict_alone(backend):
+    optimizer = with_tensor_options(backend)
+    earlier, values = tensors_of(optimizer), deepcopy(tensors_of(optimizer))
+    checkpoint = train(with_tensor_options(backend), 1).state_dict()
+    checkpoint["param_groups"][0]["lr"] = 0.5
+    optimizer.load_state_dict(checkpoint)
+    assert_equal(earlier, values)
+
+
+def test_a_capturable_optimizer_loads_a_checkpoint_made_of_its_own_tensors(backend):
+    optimizer = with_tensor_options(backend, capturable=True)
+    crossed = optimizer.state_dict()
+    crossed["state"] = {0: crossed["state"][1], 1: crossed["state"][0]}
+    for group in crossed["param_groups"]:
+        group["betas"] = group["betas"][::-1]
+    expected = [], deepcopy(crossed)
+    optimizer.load_state_dict(crossed)
+    assert_identical(([], optimizer.state_dict()), expected)
+
+
+def test_a_capturable_optimizer_checks_everything_before_it_writes(backend):
+    optimizer = with_tensor_options(backend, capturable=True)
+    before, wrong = snapshot(optimizer), train(with_tensor_options(backend), 1).state_dict()
+    wrong["param_groups"][0]["lr"], wrong["state"][1]["exp_avg_sq"] = 0.5, torch.ones(5)
+    with pytest.raises(ValueError, match="has shape"):
+        optimizer.load_state_dict(wrong)
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_what_does_not_fit_a_capturable_optimizers_tensors_replaces_them(backend):
+    optimizer = with_tensor_options(backend, bfloat16, capturable=True)
+    wider = with_tensor_options(backend).state_dict()
+    wider["param_groups"][1]["lr"] = 0.5  # the groups have shared one tensor so far
+    optimizer.load_state_dict(wider)
+    assert [float(group["lr"]) for group in optimizer.param_groups] == [0.125, 0.5]
+    assert_equal(optimizer.state_dict()["state"], wider["state"])
 
 
 def test_a_file_name_is_not_a_checkpoint():

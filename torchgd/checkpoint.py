@@ -1,14 +1,17 @@
 """Reading and writing checkpoints, which have torch.optim's layout."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from copy import deepcopy
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from torchgd.checkpoint_matching import Reader, match
 from torchgd.engine import sharding, storage
 from torchgd.engine.backends.eager import Scalars, Schedule
 from torchgd.engine.code import linearize
@@ -23,16 +26,17 @@ StateDict = dict[str, Any]
 OWN_OPTIONS = {*Extras.__optional_keys__, "eps_inside_sqrt"}
 # How this process runs the step is not the checkpoint's business.
 LOCAL_OPTIONS = ("params", "fused", "foreach", "capturable")
-# An optimizer that lacks one of these did not write a checkpoint that has it.
-TELLING_OPTIONS = {"amsgrad", "betas", "dampening", "eps", "momentum_decay", "etas", "lambd"}
+# Any rule may have these, in a 16-bit mode.
+COMMON_STATE = {"step", LOW_BITS}
 
 
 def with_plain_values(state_dict: StateDict) -> StateDict:
     groups = state_dict.get("param_groups", ())
     for group in groups:
         group.pop("norm_group", None)  # ZeRO copies its constructor's arguments into the groups
-        if isinstance(group.get("state_dtype"), torch.dtype):
+        if group.get("state_dtype") is not None:
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+        group.update(_plain(group))
     if not any("master_weights" in group for group in groups):
         return state_dict
     # Neither gloo nor NCCL can send int16, and a full state dict is gathered and scattered.
@@ -40,6 +44,23 @@ def with_plain_values(state_dict: StateDict) -> StateDict:
         if isinstance(state, dict) and LOW_BITS in state:
             state_dict["state"][key] = state | {LOW_BITS: state[LOW_BITS].int()}
     return state_dict
+
+
+def _plain(option: Any) -> Any:
+    """The built-in equal of what NumPy or a configuration library made, for `weights_only`."""
+    if isinstance(option, np.ndarray | np.generic):
+        option = option.tolist()
+    if isinstance(option, bool | bytes):
+        return option
+    if isinstance(option, str):
+        return str.__str__(option)  # of an enumeration's member too, the value
+    if isinstance(option, Real):
+        return int(option) if isinstance(option, Integral) else float(option)
+    if isinstance(option, Mapping):
+        return {_plain(key): _plain(value) for key, value in option.items()}
+    if isinstance(option, Sequence):
+        return (tuple if isinstance(option, tuple) else list)(map(_plain, option))
+    return option
 
 
 def for_torch(state_dict: StateDict, counts_steps: bool) -> StateDict:
@@ -69,7 +90,7 @@ def master_weight(param: Tensor, state: Mapping[str, Any]) -> Tensor:
     return master
 
 
-def restore(state_dict: StateDict, groups: Groups, context: Context) -> StateDict:
+def restore(state_dict: StateDict, groups: Groups, context: Context, cls: type) -> StateDict:
     """The `state` and `param_groups` that a checkpoint stands for, checked and copied."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError(
@@ -82,10 +103,11 @@ def restore(state_dict: StateDict, groups: Groups, context: Context) -> StateDic
             "loaded state dict has a different number of parameter groups "
             f"({len(saved_groups)}, not {len(groups)})"
         )
+    saved_groups, keys = match(groups, saved_groups)
+    _check_writer(cls, groups, saved_groups, [saved_states.get(key) for key in keys], context)
     groups = [
         _merge(ours, saved, context) for ours, saved in zip(groups, saved_groups, strict=True)
     ]
-    keys = [key for group in saved_groups for key in group["params"]]
     states = defaultdict[Any, Any](dict)
     for key, (name, group, param) in zip(keys, parameters(groups), strict=True):
         if saved := saved_states.pop(key, None):
@@ -94,21 +116,26 @@ def restore(state_dict: StateDict, groups: Groups, context: Context) -> StateDic
     return {"state": states, "param_groups": groups}
 
 
+def _check_writer(
+    cls: type, groups: Groups, saved_groups: Groups, saved_states: list[Any], context: Context
+) -> None:
+    defaults = _without(context.programs.rule.defaults, OWN_OPTIONS)
+    numeric = {k for k, v in defaults.items() if is_number(v) or is_sequence(v)}
+    reader = Reader(cls, numeric, lambda: bool(_required_state(context) - COMMON_STATE))
+    held = {key for state in saved_states for key in state or ()} - COMMON_STATE
+    for ours, saved in zip(groups, saved_groups, strict=True):
+        reader.check_wrote(ours.keys(), saved.keys(), held)
+
+
 def _merge(ours: dict[str, Any], saved: dict[str, Any], context: Context) -> dict[str, Any]:
     if len(saved["params"]) != len(ours["params"]):
         raise ValueError(
             "loaded state dict contains a parameter group that doesn't match the size of "
             f"optimizer's group ({len(saved['params'])} parameters, not {len(ours['params'])})"
         )
-    rule = context.programs.rule
-    numeric = {k for k, v in rule.defaults.items() if is_number(v) or is_sequence(v)}
-    lacks = numeric - saved.keys() - OWN_OPTIONS
-    foreign = saved.keys() - ours.keys() - OWN_OPTIONS - {"initial_lr", "param_names"}
-    if foreign & TELLING_OPTIONS or (lacks and foreign - set(LOCAL_OPTIONS)):
-        raise ValueError(
-            f"this is not a checkpoint of {rule.name}: it has the options {sorted(foreign)}"
-        )
     merged = ours | deepcopy(_without(saved, set(LOCAL_OPTIONS)))
+    if "param_names" in ours:  # the checkpoint's may be in another order
+        merged["param_names"] = ours["param_names"]
     if "state_dtype" in merged:
         merged["state_dtype"] = storage.parse_state_dtype(merged["state_dtype"])
     check_options(merged)
@@ -137,22 +164,24 @@ def _restore_state(
 def _check_missing(
     name: str, missing: set[str], saved: Mapping[str, Any], used: Set[str], context: Context
 ) -> None:
+    required = _required_state(context)
+    if saved.keys() - used - COMMON_STATE:  # another rule's state stands in its place
+        required |= missing - COMMON_STATE
+    if lacks := missing & required - saved.keys():
+        raise ValueError(
+            f"the checkpoint's state of {name} lacks {sorted(lacks)}, which "
+            f"{context.programs.rule.name} needs; it has {sorted(saved)}"
+        )
+
+
+def _required_state(context: Context) -> set[str]:
     """State may be missing if 16-bit weights or an option that can be switched on call for it."""
-    rule = context.programs.rule
-    options = {
-        k: False if v is True else v for k, v in _without(rule.defaults, OWN_OPTIONS).items()
-    }
+    defaults = _without(context.programs.rule.defaults, OWN_OPTIONS)
+    options = {k: False if v is True else v for k, v in defaults.items()}
     reads = find_program(context, options, torch.float32, {}).reads
     tested = (reads.numbers[position] for position, _, _ in reads.branches)
     options |= {name: 0 for name, index in tested if index is None}
-    required = {e.name for e in find_program(context, options, torch.float32, {}).entries}
-    if saved.keys() - used - {"step", LOW_BITS}:  # another rule's state stands in its place
-        required |= missing - {"step", LOW_BITS}
-    if lacks := missing & required - saved.keys():
-        raise ValueError(
-            f"the checkpoint's state of {name} lacks {sorted(lacks)}, which {rule.name} needs; "
-            f"it has {sorted(saved)}"
-        )
+    return {e.name for e in find_program(context, options, torch.float32, {}).entries}
 
 
 def _copy(value: Any, param: Tensor, entry: Entry) -> Tensor:

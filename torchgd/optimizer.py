@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgd import checkpoint
+from torchgd.checkpoint_in_place import keep_captured_tensors
 from torchgd.engine import sharding
 from torchgd.engine.graph import Value
 from torchgd.engine.plan import survey
@@ -154,7 +155,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             if (replacement := pre_hook(self, state_dict)) is not None:
                 state_dict = replacement
         context = self._stepper.context(self.param_groups)
-        self.__setstate__(checkpoint.restore(state_dict, self.param_groups, context))
+        # Later steps could not write to inference tensors. Leaving that mode turns gradients on.
+        records = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(records):
+            restored = checkpoint.restore(state_dict, self.param_groups, context, type(self))
+            keep_captured_tensors(restored, self.param_groups, self.state)
+            self.__setstate__(restored)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

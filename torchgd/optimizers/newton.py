@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from torchgd.checkpoint import with_plain_values
+
 MAX_ELEMENTS = 5_000
 MAX_DIAGONAL_ELEMENTS = 50_000
 
@@ -93,11 +95,16 @@ class Newton(Optimizer):
                 p.add_(move.view_as(p).to(p.device), alpha=float(group["lr"]))
         return loss.detach()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The options, as plain values."""
+        return with_plain_values(super().state_dict())
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the options. Newton's method has no other state."""
         if any("damping" not in group for group in state_dict["param_groups"]):
             raise ValueError("This is not a checkpoint of Newton: it lacks damping")
-        super().load_state_dict(state_dict)
+        with torch.inference_mode(False):  # a scheduler writes to a tensor lr
+            super().load_state_dict(state_dict)
 
     def _trainable(self) -> list[tuple[Tensor, dict[str, Any]]]:
         return [

@@ -1,0 +1,113 @@
+"""Whose checkpoint this is, and which of its groups and states belong to which parameters."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+Groups = list[dict[str, Any]]
+
+
+class Marks(NamedTuple):
+    """What tells a class's checkpoints, which have no field for the class, from the others'."""
+
+    options: Set[str]
+    state: Set[str] = frozenset()
+
+
+# Options that any class may have, or any group may be given.
+COMMON_OPTIONS = {"lr", "weight_decay"}
+MARKS = {
+    "SGD": Marks({"momentum", "dampening", "nesterov"}),
+    "Adagrad": Marks({"lr_decay", "eps", "initial_accumulator_value"}, {"sum"}),
+    "Adadelta": Marks({"rho", "eps"}, {"acc_delta"}),
+    "RMSprop": Marks({"alpha", "eps", "momentum", "centered"}, {"square_avg"}),
+    "NAdam": Marks({"betas", "eps", "momentum_decay"}, {"mu_product"}),
+    "Adam": Marks({"betas", "eps", "amsgrad"}, {"exp_avg_sq"}),
+    "Adamax": Marks({"betas", "eps", "foreach"}, {"exp_inf"}),
+    "RAdam": Marks({"betas", "eps", "foreach"}, {"exp_avg_sq"}),
+    "ASGD": Marks({"lambd", "alpha", "t0"}, {"ax"}),
+    "Rprop": Marks({"etas", "step_sizes"}, {"step_size"}),
+    "Momentum": Marks({"momentum"}, {"velocity"}),
+    "Lion": Marks({"betas"}, {"exp_avg"}),
+    "Newton": Marks({"damping", "diagonal"}),
+    "LBFGS": Marks({"max_iter", "history_size"}),
+    "Adafactor": Marks({"beta2_decay", "eps", "d"}),
+    "Muon": Marks({"momentum", "nesterov", "eps", "ns_steps"}),
+}
+
+
+class Reader(NamedTuple):
+    """The optimizer that is asked to load a checkpoint."""
+
+    cls: type
+    numeric_options: Set[str]
+    needs_state: Callable[[], bool]
+
+    def check_wrote(self, ours: Set[str], saved: Set[str], saved_state: Set[str]) -> None:
+        """Refuse another class's group, given the keys of both groups and of the saved state.
+
+        No single key decides: users and schedulers add their own, and a class may gain options.
+        """
+        refusal = f"this is not a checkpoint of {self.cls.__name__}"
+        telling = self.numeric_options - COMMON_OPTIONS
+        for name, marks in MARKS.items():
+            # One stray key, with no state to back it, proves nothing.
+            is_backed = marks.state <= saved_state if saved_state else len(marks.options) > 1
+            explains_more = telling & saved <= marks.options <= saved
+            if is_backed and explains_more and (foreign := marks.options - ours - {"foreach"}):
+                raise ValueError(f"{refusal}: it has the options {sorted(foreign)}, as {name} has")
+        if lacks := self._expected(telling, saved, saved_state) - saved:
+            raise ValueError(f"{refusal}: it lacks the options {sorted(lacks)}")
+
+    def _expected(self, telling: Set[str], saved: Set[str], saved_state: Set[str]) -> Set[str]:
+        """The options that must be there, because no state shows whose checkpoint it is."""
+        for base in self.cls.__mro__:
+            if marks := MARKS.get(base.__name__):
+                return set() if marks.state & saved_state else telling & marks.options
+        # Any option of a user's rule may be newer than the checkpoint, but hardly all of them.
+        has_no_sign = telling and not (saved_state or telling & saved)
+        return telling if has_no_sign and self.needs_state() else set()
+
+
+def match(groups: Groups, saved_groups: Groups) -> tuple[Groups, list[Hashable]]:
+    """The saved group for each group, and the key of the saved state for each parameter."""
+    # torch.distributed.checkpoint has put its string keys in our order, but not `param_names`.
+    by_name = all(map(_is_named, [*groups, *saved_groups])) and all(
+        isinstance(key, int) for key in _joined(saved_groups, "params")
+    )
+    if by_name:
+        saved_groups = _reordered(saved_groups, _members(saved_groups), _members(groups))
+    keys = _joined(saved_groups, "params")
+    if by_name:
+        keys = _reordered(
+            keys, _joined(saved_groups, "param_names"), _joined(groups, "param_names")
+        )
+    return saved_groups, keys
+
+
+def _is_named(group: Mapping[str, Any]) -> bool:
+    return len(group.get("param_names", ())) == len(group.get("params", ()))
+
+
+def _joined(groups: Groups, key: str) -> list[Any]:
+    return [item for group in groups for item in group.get(key, ())]
+
+
+def _members(groups: Groups) -> list[Hashable]:
+    return [tuple(sorted(group.get("param_names", ()))) for group in groups]
+
+
+def _reordered(items: Sequence[Any], labels: list[Hashable], wanted: list[Hashable]) -> list[Any]:
+    """The items in the order of `wanted` if that has the same labels, and otherwise as they are."""
+    if Counter(labels) != Counter(wanted):
+        return list(items)
+    by_label = dict(zip(_numbered(labels), items, strict=True))
+    return [by_label[label] for label in _numbered(wanted)]
+
+
+def _numbered(labels: Iterable[Hashable]) -> Iterable[tuple[Hashable, int]]:
+    """Two models can each have a "weight": equal labels keep their order."""
+    seen = Counter[Hashable]()
+    for label in labels:
+        seen[label] += 1
+        yield label, seen[label]

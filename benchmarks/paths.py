@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from benchmarks.contenders import OURS, Factory, contenders, in_groups, ours, to
 from benchmarks.race import TOLERANCE, TOLERANCE_16_BIT, Action, Race, step
 from benchmarks.report import Report, Row, argument_parser, find_models, progress
 from benchmarks.trial import Workload
+from torchgd.selftest.rules import on_fp32_copy
 
 Contenders = dict[str, Factory]
 
@@ -67,28 +68,10 @@ def sharded(workload: Workload) -> Workload:
     return workload.map(lambda tensor: distribute_tensor(tensor, mesh, [Shard(0)]))
 
 
-def torch_on_fp32_copy(params: list[Tensor]) -> Optimizer:
-    """The way to keep small updates to 16-bit weights with torch.optim."""
-    masters = [param.detach().float() for param in params]
-
-    def widen(*_: Any) -> None:
-        for master, param in zip(masters, params, strict=True):
-            master.grad = None if param.grad is None else param.grad.float()
-
-    @torch.no_grad()
-    def narrow(*_: Any) -> None:
-        torch._foreach_copy_(params, masters)
-
-    optimizer = torchs("AdamW", fused=True)(masters)
-    optimizer.register_step_pre_hook(widen)
-    optimizer.register_step_post_hook(narrow)
-    return optimizer
-
-
 def sixteen_bit(dtype: torch.dtype) -> Case:
     return Case(
         lambda workload: workload.to(dtype),
-        lambda plain: {"torch on an fp32 copy": torch_on_fp32_copy, **plain},
+        lambda plain: {"torch on an fp32 copy": on_fp32_copy(torchs("AdamW", fused=True)), **plain},
         tolerance=TOLERANCE_16_BIT,
     )
 

@@ -4,10 +4,8 @@ import gc
 import os
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
-from torch.optim import Optimizer
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.contenders import OURS, Factory, ours, torchs
@@ -16,18 +14,11 @@ from benchmarks.race import TOLERANCE_16_BIT, Race
 from benchmarks.report import Report, Row, argument_parser, find_models, progress
 from benchmarks.shapes import LARGE_MODELS
 from benchmarks.trial import Trial, Workload
+from torchgd.selftest.rules import with_clipping
 
 MAX_NORM = 1.0
 TORCH_FUSED = torchs("AdamW", fused=True)
-
-
-def torch_with_clipping(params: Any) -> Optimizer:
-    def clip(*_: Any) -> None:
-        torch.nn.utils.clip_grad_norm_(params, MAX_NORM)
-
-    optimizer = TORCH_FUSED(params)
-    optimizer.register_step_pre_hook(clip)
-    return optimizer
+TORCH_CLIPPED = with_clipping(TORCH_FUSED, MAX_NORM)
 
 
 def speed(
@@ -58,13 +49,13 @@ def measure(model: str, fp32: Workload, seconds: float, report: Report) -> None:
     bf16 = fp32.to(torch.bfloat16)
     speeds = []
     sizes = [
-        {"mode": "torch fused, fp32", **memory(torch_with_clipping, fp32)},
-        {"mode": "torch fused, bf16", **memory(torch_with_clipping, bf16)},
+        {"mode": "torch fused, fp32", **memory(TORCH_CLIPPED, fp32)},
+        {"mode": "torch fused, bf16", **memory(TORCH_CLIPPED, bf16)},
     ]
     for name, (dtype, make) in MODES.items():
         progress(f"{name} on {model}")
         mode = partial(make, max_grad_norm=MAX_NORM), fp32.to(dtype)
-        speeds.append({"mode": name, **speed((torch_with_clipping, fp32), mode, seconds)})
+        speeds.append({"mode": name, **speed((TORCH_CLIPPED, fp32), mode, seconds)})
         sizes.append({"mode": name, **memory(*mode)})
     report.add(f"{model}: max_grad_norm against clip_grad_norm_ and torch's fused fp32", speeds)
     report.add(

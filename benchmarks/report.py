@@ -3,21 +3,18 @@
 import argparse
 import dataclasses
 import json
-import os
-import platform
-import re
 import sys
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.shapes import Shapes, model_shapes
+from torchgd.selftest.machine import describe_host
 
 Row = dict[str, Any]
 
-PACKAGES = ["torchgd", "torch", "numba", "triton", "deepspeed", "torch-optimi", "flashoptim"]
+RIVAL_PACKAGES = ["deepspeed", "torch-optimi", "flashoptim"]
 
 
 def argument_parser(description: str | None, mnist: bool = False) -> argparse.ArgumentParser:
@@ -97,22 +94,5 @@ def _format(value: Any) -> str:
 
 
 def describe_machine(device: str) -> dict[str, Any]:
-    facts: dict[str, Any] = {"GPU": torch.cuda.get_device_name()} if device == "cuda" else {}
-    facts |= {
-        "CPU": f"{_processor()} ({torch.backends.cpu.get_cpu_capability()})",
-        "cores": os.cpu_count(),
-        "threads": torch.get_num_threads(),
-        "system": platform.system(),
-        "Python": platform.python_version(),
-    }
-    for package in PACKAGES:
-        if installed := next(iter(metadata.distributions(name=package)), None):
-            facts[package] = installed.version
-    return facts
-
-
-def _processor() -> str:
-    # On Linux, platform.processor() gives the architecture at best.
-    cpuinfo = Path("/proc/cpuinfo")
-    match = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return match[1] if match else platform.processor() or platform.machine()
+    gpu = {"GPU": torch.cuda.get_device_name()} if device == "cuda" else {}
+    return gpu | describe_host(RIVAL_PACKAGES)

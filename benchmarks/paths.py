@@ -53,6 +53,10 @@ def transposed_gradients(workload: Workload) -> Workload:
     return replace(workload, gradients=gradients)
 
 
+def a_changing_two_thirds(step: int, tensors: int) -> list[int]:
+    return [index for index in range(tensors) if (index + step) % 3]
+
+
 def sparse_embedding(plain: Workload) -> Workload:
     """A table of 100,000 rows, one in a hundred of which has a gradient."""
     table = Workload.random([(100_000, 64)], plain.weights[0].device.type)
@@ -135,7 +139,7 @@ CASES = {
     "strided_weights": Case(each_tensor(with_gaps)),
     "transposed_gradients": Case(transposed_gradients),
     "group_per_tensor": Case(contenders=group_per_tensor),
-    "intermittent_gradients": Case(partial(replace, intermittent=True)),
+    "intermittent_gradients": Case(partial(replace, active=a_changing_two_thirds)),
     "scheduler": Case(action=step_and_schedule),
     "one_thread": Case(context=one_thread),
     "fsdp2_shards": Case(sharded, context=one_rank),

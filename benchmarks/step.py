@@ -106,7 +106,8 @@ def main() -> None:
         rows = []
         for rule in args.rules:
             progress(f"{rule} on {model}")
-            gc.collect()  # The last race's optimizers can hold gigabytes in reference cycles.
+            if streams:  # The last race's optimizers can hold gigabytes in reference cycles.
+                gc.collect()
             results[model, rule], traffic = measure(rule, workload, streams, args)
             label = f"{rule}*" if rule in NOT_IN_TORCH else rule
             rows.append({"rule": label, **results[model, rule].columns(), **traffic})

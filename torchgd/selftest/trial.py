@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +20,11 @@ WARM_UP_STEPS = 2
 
 @dataclass(frozen=True)
 class Workload:
-    """Starting weights and gradients. If `intermittent`, a changing third of those is None."""
+    """Starting weights and gradients. `active(step, tensors)` says which get one on a step."""
 
     weights: list[Tensor]
     gradients: list[Tensor]
-    intermittent: bool = False
+    active: Callable[[int, int], Sequence[int]] = lambda step, tensors: range(tensors)
 
     @classmethod
     def random(cls, shapes: Sequence[Sequence[int]], device: str) -> "Workload":
@@ -46,37 +47,53 @@ class Workload:
     def elements(self) -> int:
         return sum(weight.numel() for weight in self.weights)
 
+    @cached_property
+    def sampled_weights(self) -> Tensor:
+        return _sample(self.weights)
+
+    def copy_weights(self) -> list[Tensor]:
+        if all(weight.is_contiguous() for weight in self.weights):
+            return [weight.clone() for weight in self.weights]
+        # deepcopy is slow, but keeps the gaps in a tensor and the storage that views share.
+        return copy.deepcopy(self.weights)
+
 
 class Trial:
     """Builds the optimizer and takes the first steps, which create state and compile kernels."""
 
-    def __init__(self, make: Factory, workload: Workload) -> None:
+    def __init__(self, make: Factory, workload: Workload, steps: int = WARM_UP_STEPS) -> None:
         self.workload = workload
-        # Unlike clone, deepcopy keeps the strides of a tensor with gaps.
-        self.params = [nn.Parameter(copy.deepcopy(weight)) for weight in workload.weights]
+        self.params = [nn.Parameter(weight) for weight in workload.copy_weights()]
         self.optimizer: Optimizer = make(self.params)
         self._steps = itertools.count()
-        for _ in range(WARM_UP_STEPS):
+        self._active: Sequence[int] = ()
+        self.advance(steps)
+
+    def advance(self, steps: int) -> None:
+        for _ in range(steps):
             self.fresh_gradients()
             self.optimizer.step()
 
     def fresh_gradients(self) -> None:
         """Free the gradients and allocate new ones, as `zero_grad()` and `backward()` do."""
+        for index in self._active:
+            self.params[index].grad = None
         step = next(self._steps)
-        scale = GRADIENT_SCALES[step % len(GRADIENT_SCALES)]
-        for param in self.params:
-            param.grad = None
-        for index, gradient in enumerate(self.workload.gradients):
-            if not self.workload.intermittent or (index + step) % 3:
-                self.params[index].grad = gradient * scale
+        self._active = self.workload.active(step, len(self.params))
+        if not self._active:
+            return
+        unscaled = [self.workload.gradients[index] for index in self._active]
+        scaled = torch._foreach_mul(unscaled, GRADIENT_SCALES[step % len(GRADIENT_SCALES)])
+        for index, gradient in zip(self._active, scaled, strict=True):
+            self.params[index].grad = gradient
 
     def update(self) -> Tensor:
         """How far the weights have moved, at up to a thousand places in each tensor."""
-        pairs = zip(self.params, self.workload.weights, strict=True)
-        return torch.cat([_sample(param) - _sample(start) for param, start in pairs])
+        return _sample(self.params) - self.workload.sampled_weights
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    values = local.detach().flatten()[:: 1 + local.numel() // 1000]
+@torch.no_grad()
+def _sample(tensors: Sequence[Tensor]) -> Tensor:
+    local = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors)
+    values = torch.cat([tensor.flatten()[:: 1 + tensor.numel() // 1000] for tensor in local])
     return (torch.view_as_real(values).flatten() if values.is_complex() else values).double()

@@ -14,7 +14,7 @@ from benchmarks import CHECKOUT
 from benchmarks.contenders import OURS, RULES, contenders, in_groups, ours, torchs
 from benchmarks.race import Race
 from benchmarks.report import Report, Row, argument_parser, progress
-from benchmarks.timing import Task, Timing, interleave
+from benchmarks.timing import Timing, interleave
 from benchmarks.trial import Trial, Workload
 
 # Numbers of tensors and of groups.
@@ -34,7 +34,7 @@ def tiny_steps(rules: Iterable[str], device: str, seconds: float) -> Iterator[Ro
     for rule in rules:
         progress(rule)
         tasks = Race.on(workload, contenders(rule, device, rivals=["fused"])).tasks()
-        tasks["empty step"] = Task(empty.optimizer.step, prepare=empty.fresh_gradients)
+        tasks["empty step"] = empty.task()
         timings = interleave(tasks, device, seconds)
         overhead = timings[OURS].median - timings["empty step"].median
         yield {"rule": rule, "µs beyond empty": overhead * 1e6, OURS: timings[OURS], **timings}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchgd.selftest.rules import Factory
+from torchgd.selftest.timing import Task
 
 # Each step scales the gradients by the next of these, so that signs flip and weights stay bounded.
 # The first two share a sign: steps of fixed length would cancel and leave no update to check.
@@ -86,6 +87,9 @@ class Trial:
         scaled = torch._foreach_mul(unscaled, GRADIENT_SCALES[step % len(GRADIENT_SCALES)])
         for index, gradient in zip(self._active, scaled, strict=True):
             self.params[index].grad = gradient
+
+    def task(self) -> Task:
+        return Task(self.optimizer.step, prepare=self.fresh_gradients)
 
     def update(self) -> Tensor:
         """How far the weights have moved, at up to a thousand places in each tensor."""

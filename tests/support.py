@@ -1,6 +1,8 @@
 """The table of rules, and a pair of optimizers that take the same gradients."""
 
+from collections import defaultdict
 from copy import deepcopy
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -82,7 +84,10 @@ def set_wide_gradient(p, values):
 
 
 def assert_near(actual, expected, what=""):
-    """Each element within the tolerance of the tensor's largest; NaN and inf where they were."""
+    """Each element within the tolerance of the tensor's largest; NaN and inf where they were.
+
+    Weights dwarf their update, so this alone says little of a step: see `Journey`.
+    """
     actual, expected = actual.detach().to_dense().cpu(), expected.detach().to_dense().cpu()
     sizes = expected.abs()[expected.isfinite()]
     atol = TOLERANCE[expected.dtype.to_real()] * (sizes.max().item() if sizes.numel() else 0)
@@ -104,6 +109,46 @@ def assert_identical(actual, expected):
     assert saved["param_groups"] == wanted["param_groups"]
 
 
+class Journey:
+    """How many steps a parameter has taken, and the sum of their largest elements."""
+
+    def __init__(self):
+        self.steps, self.length = 0, 0.0
+
+    def depart(self, param):
+        self.last = param.detach().clone()
+
+    def arrive(self, param):
+        if param.grad is not None and param.numel():
+            self.steps += 1
+            self.length += (param.detach() - self.last).abs().nan_to_num(0, 0).max()
+
+    def assert_same_change(self, actual, expected):
+        """Both start from the same weights, so they differ by what their changes differ by.
+
+        The change gets the usual tolerance. Besides, on each step either side may round a weight
+        twice, after the decay and after the update, each time by up to half of `eps` times it.
+        """
+        actual, expected, length = (
+            actual.detach().cpu(),
+            expected.detach().cpu(),
+            float(self.length),
+        )
+        real = expected.dtype.to_real()
+        rounding = 2 * self.steps * torch.finfo(real).eps * (expected.abs() + length)
+        excess = (actual - expected).abs() - (TOLERANCE[real] * length + rounding)
+        wrong = excess > 0  # not where a weight is NaN or inf, which `assert_near` compares
+        assert not wrong.any(), (
+            f"parameter: the change of {wrong.sum()} elements is up to {excess[wrong].max():.3g} "
+            f"further off than allowed, after {self.steps} steps of length {length:.3g} in all"
+        )
+
+
+def _record(event, journeys, optimizer, *_):
+    for param in params_of(optimizer):
+        event(journeys[param], param)
+
+
 class Pair:
     """One of our optimizers, and torch's `foreach=False` path on copies of the parameters."""
 
@@ -112,6 +157,9 @@ class Pair:
         self.copies = [Parameter(p.detach().clone()) for p in params]
         self.ours = backend.make(name, params, **options, **(extras or {}))
         self.oracle = getattr(torch.optim, name)(self.copies, foreach=False, **options)
+        self.journeys = defaultdict(Journey)
+        self.oracle.register_step_pre_hook(partial(_record, Journey.depart, self.journeys))
+        self.oracle.register_step_post_hook(partial(_record, Journey.arrive, self.journeys))
 
     def set_gradients(self, grads=None):
         grads = grads or [torch.randn_like(p) for p in self.params]
@@ -128,6 +176,7 @@ class Pair:
     def assert_agree(self, served=True):
         for p, copy in zip(self.params, self.copies, strict=True):
             assert_near(p, copy, "parameter")
+            self.journeys[copy].assert_same_change(p, copy)
             state, expected = self.ours.state.get(p, {}), self.oracle.state.get(copy, {})
             assert state.keys() == expected.keys()
             for key in expected:

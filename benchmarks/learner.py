@@ -13,7 +13,7 @@ from benchmarks.contenders import Factory
 def read_mnist(directory: Path | None) -> Mnist:
     try:
         return load_mnist(directory)
-    except FileNotFoundError as error:
+    except (FileNotFoundError, ModuleNotFoundError) as error:
         raise SystemExit(error) from None
 
 

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,17 @@ def _device(name: str) -> str:
 
 def find_models(names: list[str]) -> dict[str, Shapes]:
     """Look every name up at once, so that a misspelling ends a long run before it starts."""
-    try:
-        return {name: model_shapes(name) for name in names}
-    except ValueError as error:
-        raise SystemExit(error) from None
+    models = {}
+    for name in names:
+        try:
+            models[name] = model_shapes(name)
+        except ModuleNotFoundError as error:
+            print(f"{name} is left out: {error}", file=sys.stderr)
+        except ValueError as error:
+            raise SystemExit(error) from None
+    if not models:
+        raise SystemExit("no model is left")
+    return models
 
 
 class Report:
@@ -55,21 +63,30 @@ class Report:
         self._tables: dict[str, list[Row]] = {}
         self.machine = describe_machine(args.device)
         facts = ", ".join(f"{key} {value}" for key, value in self.machine.items())
-        self._text = f"{facts}.\nTimes are medians ± half the interquartile range.\n"
-        print(self._text)
+        self._heading = f"{facts}.\nTimes are medians ± half the interquartile range.\n"
+        print(self._heading)
 
     def path(self, extension: str) -> Path:
         return Path(f"{self._stem}.{extension}")
 
-    def add(self, title: str, rows: list[Row]) -> None:
-        section = f"## {title}\n\n{markdown_table(rows)}\n"
-        print(section, flush=True)
-        self._text += f"\n{section}"
-        self._tables[title] = rows
+    def add(self, title: str, rows: Iterable[Row]) -> list[Row]:
+        """The files are written after each row, so that a run that is cut short keeps its rows."""
+        for row in rows:
+            self._tables.setdefault(title, []).append(row)
+            self._save()
+        if title in self._tables:
+            print(self._section(title), flush=True)
+        return self._tables.get(title, [])
+
+    def _section(self, title: str) -> str:
+        return f"## {title}\n\n{markdown_table(self._tables[title])}\n"
+
+    def _save(self) -> None:
         content = {"machine": self.machine, "quick": self._quick, "tables": self._tables}
         as_json = json.dumps(content, indent=1, ensure_ascii=False, default=dataclasses.asdict)
         self.path("json").write_text(f"{as_json}\n", encoding="utf-8")
-        self.path("md").write_text(self._text, encoding="utf-8")
+        text = "\n".join([self._heading, *map(self._section, self._tables)])
+        self.path("md").write_text(text, encoding="utf-8")
 
 
 def progress(message: str) -> None:

@@ -10,18 +10,19 @@ def _linear(inputs: int, outputs: int) -> Shapes:
     return [(outputs, inputs), (outputs,)]
 
 
-def _gpt2_small() -> Shapes:
-    width = 768
+def _gpt2(width: int, layers: int) -> Shapes:
     norm: Shapes = [(width,), (width,)]
     attention = _linear(width, 3 * width) + _linear(width, width)
     feed_forward = _linear(width, 4 * width) + _linear(4 * width, width)
-    return [(50257, width), (1024, width), *12 * (norm + attention + norm + feed_forward), *norm]
+    layer = norm + attention + norm + feed_forward
+    return [(50257, width), (1024, width), *layers * layer, *norm]
 
 
 _BUILT_IN: dict[str, Callable[[], Shapes]] = {
     "mnist_mlp": lambda: _linear(784, 128) + _linear(128, 10),
     "small_tensors": lambda: 250 * _linear(32, 36),
-    "gpt2_small": _gpt2_small,
+    "gpt2_small": lambda: _gpt2(width=768, layers=12),
+    "gpt2_medium": lambda: _gpt2(width=1024, layers=24),
 }
 SMALL_MODELS = ["mnist_mlp", "small_tensors", "mobilenet_v3_small"]
 LARGE_MODELS = ["resnet50", "gpt2_small"]

@@ -2,13 +2,15 @@
 
 import argparse
 import gc
+import sys
 from collections.abc import Collection, Iterator
+from importlib.util import find_spec
 from statistics import geometric_mean
 
 from benchmarks.bandwidth import Streams, bytes_moved
-from benchmarks.chart import draw_speed_ups
 from benchmarks.contenders import (
     COMPILED,
+    FUSED,
     NOT_IN_TORCH,
     OURS,
     RIVALS,
@@ -26,13 +28,19 @@ QUICK_RULES = ["Momentum", "RMSprop", "AdamW"]
 # Smaller models fit in caches, where streaming bandwidth is no limit.
 STREAMING_ELEMENTS = 20_000_000
 
-Results = dict[tuple[str, str], Result]
+Cell = tuple[str, str]
+"""A model and a rule."""
+Results = dict[Cell, Result]
+Comparison = tuple[str, Collection[Cell], Collection[str] | None]
+"""A label, the cells that it covers, and the rivals in them (None for all)."""
 
 
 def measure(
     rule: str, workload: Workload, streams: Streams | None, args: argparse.Namespace
 ) -> tuple[Result, Row]:
     """Race one rule. The streams take turns in the same race, since bandwidth drifts too."""
+    if streams:  # The last race's optimizers can hold gigabytes in reference cycles.
+        gc.collect()
     race = Race.on(workload, contenders(rule, args.device, args.rivals))
     if streams is None:
         return race.run(args.seconds), {}
@@ -41,24 +49,44 @@ def measure(
     reached, limit = moved / timings[OURS].median, streams.bytes_per_second(timings)
     result = Result({name: timings[name] for name in race.trials}, race.excluded)
     traffic = {"GB/s": reached / 1e9, "stream GB/s": limit / 1e9}
-    return result, traffic | {"% of stream": 100 * reached / limit}
+    traffic["% of stream"] = 100 * reached / limit
+    if args.device == "cuda":
+        traffic["% of stream, queued"] = 100 * streams.share_when_queued(race.trials[OURS], moved)
+    return result, traffic
 
 
-def summarise(results: Results) -> Iterator[Row]:
-    in_torch = RULES.keys() - NOT_IN_TORCH
-    uncompiled = {name for result in results.values() for name in result.timings} - {OURS, COMPILED}
-    measures: list[tuple[str, Collection[str], Collection[str] | None]] = [
-        ("torch's fastest uncompiled path", in_torch, UNCOMPILED),
-        ("the fastest uncompiled rival, Adam and AdamW", ["Adam", "AdamW"], uncompiled),
-        ("the compiled step", in_torch, [COMPILED]),
-        ("plain torch operations, rules marked *", NOT_IN_TORCH, UNCOMPILED),
-        ("the fastest rival of any kind", RULES, None),
-    ]
-    for against, rules, rivals in measures:
+def comparisons(results: Results, rivals: Collection[str]) -> Iterator[Comparison]:
+    """Each label claims no more than the `rivals` that were asked for can show."""
+    in_torch = {cell for cell in results if cell[1] not in NOT_IN_TORCH}
+    adams = {cell for cell in results if cell[1] in ("Adam", "AdamW")}
+    timed = {name for result in results.values() for name in result.timings}
+    uncompiled = timed - {OURS, COMPILED}
+    if "foreach" in rivals and "fused" in rivals:
+        # Whether it ran decides: Adagrad, say, takes fused=True on some devices only.
+        fused = {cell for cell in in_torch if FUSED in results[cell].timings}
+        fastest = "torch's fastest uncompiled path"
+        yield f"{fastest}, rules with a fused kernel", fused, UNCOMPILED
+        yield f"{fastest}, rules without one", in_torch - fused, UNCOMPILED
+        yield f"{fastest}, all its rules", in_torch, UNCOMPILED
+        yield "the fastest uncompiled rival, Adam and AdamW", adams, uncompiled
+    else:
+        yield _the_faster_of(timed.intersection(UNCOMPILED)), in_torch, UNCOMPILED
+        yield f"{_the_faster_of(uncompiled)}, Adam and AdamW", adams, uncompiled
+    yield "the compiled step", in_torch, [COMPILED]
+    yield "plain torch operations, rules marked *", results.keys() - in_torch, UNCOMPILED
+    yield "the fastest rival of any kind", results.keys(), None
+
+
+def _the_faster_of(names: Collection[str]) -> str:
+    return ("the faster of " if len(names) > 1 else "") + " and ".join(sorted(names))
+
+
+def summarise(results: Results, rivals: Collection[str]) -> Iterator[Row]:
+    for against, chosen, names in comparisons(results, rivals):
         cells = {
             f"{rule} on {model}": speed_up
             for (model, rule), result in results.items()
-            if rule in rules and (speed_up := result.speed_up(rivals))
+            if (model, rule) in chosen and (speed_up := result.speed_up(names))
         }
         if cells:
             worst = min(cells, key=cells.__getitem__)
@@ -76,7 +104,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.prog = "python -m benchmarks"
     add = parser.add_argument
     standard = SMALL_MODELS + LARGE_MODELS
-    add("models", nargs="*", help=f"{', '.join(standard)} or any torchvision model's name")
+    add(
+        "models",
+        nargs="*",
+        help=f"{', '.join(standard)} by default; gpt2_medium; any torchvision model's name",
+    )
     add("--rules", nargs="+", choices=RULES)
     add(
         "--rivals",
@@ -99,22 +131,33 @@ def main() -> None:
     models = find_models(args.models)
     report = Report("step", args)
     results: Results = {}
-    speed_ups: dict[str, dict[str, float]] = {}
-    for model, shapes in models.items():
-        workload = Workload.random(shapes, args.device)
+
+    def rows(model: str, workload: Workload) -> Iterator[Row]:
         streams = Streams(args.device) if workload.elements >= STREAMING_ELEMENTS else None
-        rows = []
         for rule in args.rules:
             progress(f"{rule} on {model}")
-            if streams:  # The last race's optimizers can hold gigabytes in reference cycles.
-                gc.collect()
             results[model, rule], traffic = measure(rule, workload, streams, args)
             label = f"{rule}*" if rule in NOT_IN_TORCH else rule
-            rows.append({"rule": label, **results[model, rule].columns(), **traffic})
-        report.add(f"{model}: {len(shapes)} tensors, {workload.elements:,} elements", rows)
-        speed_ups[model] = {row["rule"]: row["speed-up"] for row in rows}
+            yield {"rule": label, **results[model, rule].columns(), **traffic}
 
-    report.add("Speed-ups", list(summarise(results)))
+    speed_ups: dict[str, dict[str, float]] = {}
+    try:
+        for model, shapes in models.items():
+            workload = Workload.random(shapes, args.device)
+            title = f"{model}: {len(shapes)} tensors, {workload.elements:,} elements"
+            table = report.add(title, rows(model, workload))
+            speed_ups[model] = {row["rule"]: row["speed-up"] for row in table}
+    finally:  # An interrupted run still sums up the cells that it has.
+        report.add("Speed-ups", summarise(results, args.rivals))
+    draw(speed_ups, report)
+
+
+def draw(speed_ups: dict[str, dict[str, float]], report: Report) -> None:
+    if find_spec("matplotlib") is None:
+        print("The chart is left out: it needs matplotlib.", file=sys.stderr)
+        return
+    from benchmarks.chart import draw_speed_ups
+
     hardware = report.machine.get("GPU") or "{CPU}, {threads} threads".format(**report.machine)
     title = f"torchgd's step against the fastest rival, fp32\n{hardware}"
     draw_speed_ups(speed_ups, title, report.path("png"))

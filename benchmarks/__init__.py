@@ -5,6 +5,7 @@ python -m benchmarks.precision  clipping and 16-bit modes: speed and memory
 python -m benchmarks.quality    16-bit modes: final loss over three seeds
 python -m benchmarks.training   whole training on MNIST
 python -m benchmarks.latency    fixed costs: tiny steps, the first step, many tensors and groups
+python -m benchmarks.runtime    tiny tensors, few gradients among many tensors, column views
 python -m benchmarks.paths      other dtypes, layouts and calls
 python -m benchmarks.fit        fit beside a hand-written loop
 python -m benchmarks.gpu_host   the host's share of a CUDA step, without a GPU

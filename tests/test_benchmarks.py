@@ -1,13 +1,15 @@
 import json
 import sys
+from dataclasses import replace
 from functools import partial
+from itertools import groupby, pairwise
 
 import pytest
 import torch
 
 import torchgd
-from benchmarks import fit, latency, paths, precision, quality, step, training
-from benchmarks.bandwidth import bytes_moved
+from benchmarks import fit, latency, paths, precision, quality, runtime, step, training
+from benchmarks.bandwidth import QUEUED_STEPS, Streams, bytes_moved
 from benchmarks.contenders import ORACLE, OURS, RULES, contenders, ours, torchs
 from benchmarks.language_model import TinyTransformer, language_reference
 from benchmarks.modes import MODES
@@ -15,6 +17,7 @@ from benchmarks.race import Race, Result
 from benchmarks.shapes import model_shapes
 from benchmarks.timing import Task, Timing, interleave
 from benchmarks.trial import Trial, Workload
+from torchgd.selftest import timing
 
 pytestmark = pytest.mark.ecosystem
 
@@ -49,7 +52,12 @@ def test_a_timing_prints_its_median_and_spread():
 
 @pytest.mark.parametrize(
     ("model", "tensors", "elements"),
-    [("mnist_mlp", 4, 101_770), ("small_tensors", 500, 297_000), ("gpt2_small", 148, 124_439_808)],
+    [
+        ("mnist_mlp", 4, 101_770),
+        ("small_tensors", 500, 297_000),
+        ("gpt2_small", 148, 124_439_808),
+        ("gpt2_medium", 292, 354_823_168),
+    ],
 )
 def test_built_in_shapes(model, tensors, elements):
     shapes = model_shapes(model)
@@ -82,18 +90,93 @@ def test_a_wrong_update_from_torchgd_ends_the_run(workload):
         Race.on(workload, {ORACLE: torchs("Adam"), OURS: torchs("RMSprop")})
 
 
-def test_the_summary_compares_with_the_fastest_rival_of_each_kind():
-    def result(**seconds):
-        names = {"ours": OURS, "default": ORACLE, "fused": "torch fused"}
-        return Result({names.get(key, key): Timing.of([s]) for key, s in seconds.items()}, {})
-
+def summary(rivals, **rules):
+    names = {"ours": OURS, "default": ORACLE, "fused": "torch fused", "compiled": "torch compiled"}
     results = {
-        ("a", "Adam"): result(ours=1, default=9, fused=2, deepspeed=1.5),
-        ("a", "RMSprop"): result(ours=1, default=8),
-        ("a", "Lion"): result(ours=1, default=18),
+        ("a", rule): Result(
+            {names.get(key, key): Timing.of([s]) for key, s in seconds.items() if s},
+            {names[key]: "raises RuntimeError" for key, s in seconds.items() if not s},
+        )
+        for rule, seconds in rules.items()
     }
-    means = [row["geometric mean"] for row in step.summarise(results)]
-    assert means == pytest.approx([4, 1.5, 18, 6])
+    return {row["against"]: row["geometric mean"] for row in step.summarise(results, rivals)}
+
+
+def test_the_summary_compares_with_the_fastest_rival_of_each_kind():
+    means = summary(
+        ["foreach", "fused", "deepspeed"],
+        Adam={"ours": 1, "default": 9, "fused": 2, "deepspeed": 1.5},
+        Adagrad={"ours": 1, "default": 8, "fused": None},
+        Lion={"ours": 1, "default": 18},
+    )
+    assert means == pytest.approx(
+        {
+            "torch's fastest uncompiled path, rules with a fused kernel": 2,
+            "torch's fastest uncompiled path, rules without one": 8,
+            "torch's fastest uncompiled path, all its rules": 4,
+            "the fastest uncompiled rival, Adam and AdamW": 1.5,
+            "plain torch operations, rules marked *": 18,
+            "the fastest rival of any kind": 6,
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("rival", "label", "mean"),
+    [("compiled", "torch default", 9), ("fused", "the faster of torch default and torch fused", 2)],
+)
+def test_a_run_without_all_of_torchs_paths_names_those_it_had(rival, label, mean):
+    means = summary([rival], Adam={"ours": 1, "default": 9, rival: 2})
+    assert means[label] == means[f"{label}, Adam and AdamW"] == pytest.approx(mean)
+    assert not any("fastest uncompiled" in against for against in means)
+
+
+def test_queued_steps_get_other_gradients_and_no_wait_between_them(workload, monkeypatch):
+    trial, log = Trial(torchs("SGD"), workload), []
+    trial.optimizer.register_step_pre_hook(lambda *_: log.append(trial.params[0].grad.data_ptr()))
+    clock = timing._clock
+    monkeypatch.setattr(timing, "_clock", lambda device: log.append(None) or clock(device))
+    assert Streams("cpu", elements=100).share_when_queued(trial, moved=1000) > 0
+    queues = [list(steps) for is_step, steps in groupby(log, bool) if is_step]
+    assert {len(queue) for queue in queues} == {QUEUED_STEPS}
+    assert all(first != second for queue in queues for first, second in pairwise(queue))
+
+
+def test_an_interrupted_run_keeps_its_rows_and_sums_up(run_step_benchmark, tmp_path, monkeypatch):
+    def progress(message):
+        if "Adam" in message:
+            assert "| SGD " in (tmp_path / "step-cpu.md").read_text(encoding="utf-8")
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(step, "progress", progress)
+    with pytest.raises(KeyboardInterrupt):
+        run_step_benchmark("mnist_mlp --rules SGD Adam --rivals fused --seconds 0")
+    assert "SGD on mnist_mlp" in (tmp_path / "step-cpu.md").read_text(encoding="utf-8")
+
+
+def test_the_runtime_benchmark_sets_each_case_beside_torch(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["runtime", "--quick", "--out", str(tmp_path)])
+    runtime.main()
+    tables = json.loads((tmp_path / "runtime-cpu.json").read_text(encoding="utf-8"))["tables"]
+    assert [len(rows) for rows in tables.values()] == [2, 1, 1, 2]
+    assert all(row["speed-up"] > 0 for rows in tables.values() for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("active", "steps"), [(runtime.the_next_few, {1}), (runtime.all_and_then_a_few, {1, 2})]
+)
+def test_few_tensors_have_a_gradient_and_all_get_state(active, steps):
+    trial = Trial(torchs("Adam"), replace(Workload.random(12 * [(2,)], "cpu"), active=active), 3)
+    assert [p.grad is not None for p in trial.params] == 8 * [False] + 4 * [True]
+    assert {trial.optimizer.state[p]["step"].item() for p in trial.params} == steps
+
+
+def test_a_trial_of_views_has_views_of_its_own_matrix():
+    matrix = torch.randn(5, 3)
+    trial = Trial(torchs("SGD"), Workload(list(matrix.unbind(1)), list(torch.ones(3, 5))))
+    (storage,) = {p.untyped_storage().data_ptr() for p in trial.params}
+    assert storage != matrix.data_ptr()
+    assert {p.stride() for p in trial.params} == {(3,)}
 
 
 def test_adam_moves_28_bytes_an_element():
@@ -102,6 +185,7 @@ def test_adam_moves_28_bytes_an_element():
 
 
 def test_the_step_benchmark_writes_a_table_json_and_a_chart(run_step_benchmark, tmp_path):
+    pytest.importorskip("matplotlib")
     run_step_benchmark("mnist_mlp --rules Adam --rivals fused --seconds 0 --tag test")
     saved = json.loads((tmp_path / "step-cpu-test.json").read_text(encoding="utf-8"))
     (row,) = saved["tables"]["mnist_mlp: 4 tensors, 101,770 elements"]
@@ -113,6 +197,7 @@ def test_the_step_benchmark_writes_a_table_json_and_a_chart(run_step_benchmark, 
 
 
 def test_an_unknown_model_is_named(run_step_benchmark):
+    pytest.importorskip("torchvision")
     with pytest.raises(SystemExit, match="unknown model 'resnet51'"):
         run_step_benchmark("resnet51")
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.importorskip("matplotlib")
+pytest.importorskip("tqdm")
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import mnist
 import mnist_data
@@ -16,6 +18,7 @@ pytestmark = pytest.mark.ecosystem
 
 @pytest.fixture(scope="module")
 def sample(tmp_path_factory):
+    pytest.importorskip("mlxtend")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mnist_data, "CACHE", tmp_path_factory.mktemp("empty"))
         return mnist_data.load_mnist()
@@ -24,6 +27,7 @@ def sample(tmp_path_factory):
 @pytest.fixture
 def torchvision_root(tmp_path):
     """Twelve training and four test images in MNIST's file format; image i is filled with i."""
+    pytest.importorskip("torchvision")
     raw = tmp_path / "MNIST" / "raw"
     raw.mkdir(parents=True)
     for split, count in ("train", 12), ("t10k", 4):

@@ -3,11 +3,14 @@
 import math
 from copy import deepcopy
 
+import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from support import TWINS, Pair
 from torch.nn import Parameter
+
+pytest.importorskip("hypothesis")
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 GUARD, PADDING = 12345.0, 20
 

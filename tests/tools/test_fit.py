@@ -4,7 +4,6 @@ import weakref
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -465,6 +464,7 @@ def test_nag_is_validated_at_its_base_point(model, data):
 
 def test_tables_and_numpy_integers_train_a_float32_model(model, data):
     twin = copy.deepcopy(model.float())
+    pd = pytest.importorskip("pandas")
     tables = [pd.DataFrame(part.numpy()) for part in data]
     fit(model, mse_loss, tables, sgd(model), batch_size=np.int64(5), epochs=2, seed=np.int64(1))
     fit(twin, mse_loss, [part.float() for part in data], sgd(twin), batch_size=5, epochs=2, seed=1)

@@ -2,15 +2,17 @@ import subprocess
 import sys
 from functools import partial
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import torchgd
-from torchgd import History, minimize, plot
+from torchgd import History, minimize
 from torchgd.surfaces import ravine
+
+plt = pytest.importorskip("matplotlib.pyplot")
+Image = pytest.importorskip("PIL.Image")
+plot = torchgd.plot
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # Overflow while drawing.
 

@@ -1,16 +1,18 @@
 import copy
 import io
 
-import pandas as pd
 import pytest
 import torch
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from torch import nn
 from torch.utils.data import ChainDataset, DataLoader, TensorDataset
 
 from torchgd import MinMax, ZScore, minimize
 
-REFERENCES = {ZScore: StandardScaler, MinMax: MinMaxScaler}
+REFERENCES = {ZScore: "StandardScaler", MinMax: "MinMaxScaler"}
+
+
+def reference_for(scaler):
+    return getattr(pytest.importorskip("sklearn.preprocessing"), REFERENCES[type(scaler)])()
 
 
 @pytest.fixture(params=REFERENCES)
@@ -30,7 +32,7 @@ def x():
     [
         lambda x: x,
         lambda x: x.numpy()[::-1],
-        lambda x: pd.DataFrame(x.numpy()),
+        lambda x: pytest.importorskip("pandas").DataFrame(x.numpy()),
         lambda x: (batch for batch in [x[:0], *x.split(10)]),
         lambda x: DataLoader(TensorDataset(x, torch.zeros(len(x))), batch_size=1),
     ],
@@ -38,7 +40,7 @@ def x():
 )
 def test_it_agrees_with_scikit_learn_on_unseen_data(scaler, x, present):
     unseen = x[:7] + x.std(dim=0) + torch.tensor([0, 0, 2, 0])
-    expected = REFERENCES[type(scaler)]().fit(x.numpy()).transform(unseen.numpy())
+    expected = reference_for(scaler).fit(x.numpy()).transform(unseen.numpy())
     assert scaler.fit(present(x)) is scaler
     torch.testing.assert_close(scaler(unseen), torch.from_numpy(expected), rtol=0, atol=1e-11)
     torch.testing.assert_close(scaler.inverse(scaler(unseen)), unseen, rtol=1e-13, atol=0)
@@ -54,7 +56,7 @@ def test_it_agrees_with_scikit_learn_on_unseen_data(scaler, x, present):
     ],
 )
 def test_integers_scale_to_floats_without_wrapping_or_rounding(scaler, column):
-    expected = REFERENCES[type(scaler)]().fit_transform(column[:, None].double().numpy())
+    expected = reference_for(scaler).fit_transform(column[:, None].double().numpy())
     expected = torch.from_numpy(expected).float()
     torch.testing.assert_close(scaler.fit(column[:, None])(column[:, None]), expected)
     torch.testing.assert_close(scaler.fit(column)(column), expected[:, 0])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from benchmarks.contenders import OURS, Factory, contenders, in_groups, ours, to
 from benchmarks.race import TOLERANCE, TOLERANCE_16_BIT, Action, Race, step
 from benchmarks.report import Report, Row, argument_parser, find_models, progress
 from benchmarks.trial import Workload
+from torchgd.selftest.rules import on_fp32_copy
 
 Contenders = dict[str, Factory]
 
@@ -52,6 +53,10 @@ def transposed_gradients(workload: Workload) -> Workload:
     return replace(workload, gradients=gradients)
 
 
+def a_changing_two_thirds(step: int, tensors: int) -> list[int]:
+    return [index for index in range(tensors) if (index + step) % 3]
+
+
 def sparse_embedding(plain: Workload) -> Workload:
     """A table of 100,000 rows, one in a hundred of which has a gradient."""
     table = Workload.random([(100_000, 64)], plain.weights[0].device.type)
@@ -67,28 +72,10 @@ def sharded(workload: Workload) -> Workload:
     return workload.map(lambda tensor: distribute_tensor(tensor, mesh, [Shard(0)]))
 
 
-def torch_on_fp32_copy(params: list[Tensor]) -> Optimizer:
-    """The way to keep small updates to 16-bit weights with torch.optim."""
-    masters = [param.detach().float() for param in params]
-
-    def widen(*_: Any) -> None:
-        for master, param in zip(masters, params, strict=True):
-            master.grad = None if param.grad is None else param.grad.float()
-
-    @torch.no_grad()
-    def narrow(*_: Any) -> None:
-        torch._foreach_copy_(params, masters)
-
-    optimizer = torchs("AdamW", fused=True)(masters)
-    optimizer.register_step_pre_hook(widen)
-    optimizer.register_step_post_hook(narrow)
-    return optimizer
-
-
 def sixteen_bit(dtype: torch.dtype) -> Case:
     return Case(
         lambda workload: workload.to(dtype),
-        lambda plain: {"torch on an fp32 copy": torch_on_fp32_copy, **plain},
+        lambda plain: {"torch on an fp32 copy": on_fp32_copy(torchs("AdamW", fused=True)), **plain},
         tolerance=TOLERANCE_16_BIT,
     )
 
@@ -152,7 +139,7 @@ CASES = {
     "strided_weights": Case(each_tensor(with_gaps)),
     "transposed_gradients": Case(transposed_gradients),
     "group_per_tensor": Case(contenders=group_per_tensor),
-    "intermittent_gradients": Case(partial(replace, intermittent=True)),
+    "intermittent_gradients": Case(partial(replace, active=a_changing_two_thirds)),
     "scheduler": Case(action=step_and_schedule),
     "one_thread": Case(context=one_thread),
     "fsdp2_shards": Case(sharded, context=one_rank),

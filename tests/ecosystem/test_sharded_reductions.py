@@ -1,0 +1,222 @@
+"""Rules with reductions, sizes and matrix functions on shards, against the same in one process."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ranks import TIMEOUT, Ranks, on_both_ranks
+from rules import EveryState, SmallMuon, assert_within, optimizer_for, recorder
+from test_distributed import NUMBA, every_backend, mesh, network, whole
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import torchgd
+from torchgd import ops
+
+pytestmark = pytest.mark.ecosystem
+
+# Even shards, uneven ones, and a rank left with nothing, along each dimension.
+SHAPES = [(4, 6), (5, 3), (1, 3), (3, 1), (3, 2, 5)]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    pair = Ranks(tmp_path_factory)
+    yield pair
+    pair.stop()
+
+
+def spread(tensor, placement):
+    tensor = tensor.detach().clone()
+    return tensor if placement is None else distribute_tensor(tensor, mesh(), [placement])
+
+
+class Run:
+    """The same weights and gradients, however they are placed. None is a plain tensor."""
+
+    def __init__(self, backend, cls, layouts):
+        torch.manual_seed(0)
+        self.layouts = layouts
+        self.model = nn.ParameterList(spread(torch.randn(shape), how) for shape, how in layouts)
+        self.optimizer = backend.make(cls, self.model.parameters())
+
+    def train(self, batches):
+        for batch in batches:
+            torch.manual_seed(batch)
+            for p, (shape, how) in zip(self.model, self.layouts, strict=True):
+                p.grad = spread(-1 - torch.rand(shape), how)  # an empty shard's 0 would be largest
+            self.optimizer.step()
+        return self
+
+    def contents(self):
+        shared = self.optimizer.param_groups[0].items()
+        found = {key: value.clone() for key, value in shared if torch.is_tensor(value)}
+        for i, p in enumerate(self.model):
+            for key, tensor in {"weight": p, **self.optimizer.state.get(p, {})}.items():
+                found[i, key] = whole(tensor).clone()
+        return found
+
+    def assert_follows(self, oracle):
+        actual, expected = self.contents(), oracle.contents()
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_within(actual[key], expected[key], 1e-5, f"{key} of {self.layouts}")
+
+
+def _sizes_and_totals(p, g, state, group):
+    state.sizes = p.numel() + 100 * p.shape[0] + 1000 * p.shape[-1]
+    state.count = ops.sum(1) + 100 * ops.sum(1, dim=-2)
+    state.tensors = ops.total(ops.norm(g)) + ops.total(p.numel())
+    state.rows = ops.total(ops.amax(g, dim=-1))
+    state.columns = ops.total(ops.norm(g, dim=-2))
+    state.nested = ops.mean(ops.amax(g, dim=-1), dim=-2) + ops.sum(ops.norm(g, dim=-2))
+    return p - g / ops.total(g * g / ops.total(abs(g)))
+
+
+RULES = {
+    "whole": recorder(None),
+    "rows": recorder(-1),
+    "columns": recorder(-2),
+    "sizes and totals": optimizer_for(_sizes_and_totals),
+    "every state": EveryState,
+    "matrix": SmallMuon,
+}
+
+
+@every_backend
+@pytest.mark.parametrize("rule", RULES)
+@on_both_ranks
+def test_shards_give_what_one_process_gives(rule, backend):
+    layouts = [(shape, how) for shape in SHAPES for how in (Shard(0), Shard(1))]
+    layouts += [((5, 3), Replicate()), ((3, 2, 5), Shard(2)), ((2, 3), None)]
+    batches = [0] if backend.is_interpreted else [0, 1]
+    ours = Run(backend, RULES[rule], layouts).train(batches)
+    plain = [(shape, None) for shape, _ in layouts]
+    ours.assert_follows(Run(NUMBA, RULES[rule], plain).train(batches))
+    backend.assert_serves(ours.optimizer)
+
+
+@every_backend
+@on_both_ranks
+def test_nan_in_one_shard_is_every_ranks_maximum(backend):
+    for holder in (0, 1):
+        run = Run(backend, RULES["whole"], [((4, 6), Shard(0))]).train([0])
+        [p] = run.model
+        if dist.get_rank() == holder:
+            p.grad.to_local()[0, 0] = math.nan
+        run.optimizer.step()
+        assert whole(run.optimizer.state[p]["amax"]).isnan()
+    backend.assert_serves(run.optimizer)
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "loaded_as"),
+    [(Shard(0), Shard(0)), (Shard(0), Shard(1)), (Shard(1), Replicate())],
+    ids=str,
+)
+@on_both_ranks
+def test_row_column_and_shared_state_go_through_dcp(saved_as, loaded_as, tmp_path):
+    def state_of(run):
+        return dict(zip(("model", "optim"), get_state_dict(run.model, run.optimizer), strict=True))
+
+    unbroken, resumed = (
+        Run(NUMBA, EveryState, [(shape, how) for shape in SHAPES]) for how in (saved_as, loaded_as)
+    )
+    dcp.save(state_of(unbroken.train([0, 1])), checkpoint_id=tmp_path)
+    dcp.load(loaded := state_of(resumed), checkpoint_id=tmp_path)
+    parts = {f"{key}_state_dict": part for key, part in loaded.items()}
+    set_state_dict(resumed.model, resumed.optimizer, **parts)
+    torch.testing.assert_close(resumed.contents(), unbroken.contents(), rtol=0, atol=0)
+    resumed.train([2, 3]).assert_follows(unbroken.train([2, 3]))
+    NUMBA.assert_serves(resumed.optimizer)
+
+
+NEED_THE_SHAPE = {
+    "norm": lambda p, g: ops.norm(g),
+    "rows": lambda p, g: ops.mean(g, dim=-1),
+    "numel": lambda p, g: p.numel(),
+    "shape": lambda p, g: p.shape[0],
+    "ndim": lambda p, g: p.ndim,
+    "matrix": lambda p, g: ops.matrix(torch.clone, g),
+}
+
+
+def flat_model(use_orig_params):
+    options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+    model = FullyShardedDataParallel(network(), **options)
+    model(torch.ones(8, 6)).sum().backward()
+    return model
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@pytest.mark.parametrize("need", NEED_THE_SHAPE)
+@on_both_ranks
+def test_flat_parameters_are_refused_by_a_rule_that_needs_their_shape(need, use_orig_params):
+    mine = optimizer_for(lambda p, g, state, group: p - NEED_THE_SHAPE[need](p, g))
+    model = flat_model(use_orig_params)
+    with pytest.raises(ValueError, match="FullyShardedDataParallel") as error:
+        mine(model.parameters(), norm_group="world").step()
+    assert "Mine" in str(error.value)
+
+
+@on_both_ranks
+def test_flat_parameters_serve_a_total_over_elements():
+    mine = optimizer_for(lambda p, g, state, group: p - g / ops.total(abs(g)))
+    model, copy, x = flat_model(use_orig_params=True), network(), torch.ones(8, 6)
+    with pytest.raises(ValueError, match="norm_group="):
+        mine(model.parameters()).step()
+    optimizer = mine(model.parameters(), norm_group="world")
+    optimizer.step()
+    copy(x).sum().backward()
+    mine(copy.parameters()).step()
+    assert_within(model(x), copy(x), 1e-5)
+    NUMBA.assert_serves(optimizer)
+
+
+FROZEN_RANK = """
+import sys, torch, torch.distributed as dist, torchgd
+
+rank, rendezvous, on_gpus = int(sys.argv[1]), sys.argv[2], torch.cuda.is_available()
+if on_gpus:
+    torch.cuda.set_device(rank)
+dist.init_process_group(init_method=rendezvous, rank=rank, world_size=2)
+for group in "world", dist.new_group(backend="cpu:gloo,cuda:nccl" if on_gpus else "cpu:gloo"):
+    p = torch.ones(4, device="cuda" if on_gpus else "cpu", requires_grad=rank == 0)
+    if p.requires_grad:
+        p.sum().backward()
+    optimizer = torchgd.SGD([p], lr=1.0, max_grad_norm=1.0, norm_group=group)
+    optimizer.step()
+    print(optimizer.grad_norm.item(), round(p[0].item(), 3))
+dist.destroy_process_group()
+"""
+
+
+def test_a_rank_with_only_frozen_parameters_joins_when_no_backend_is_named(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if torch.cuda.device_count() < 2:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", FROZEN_RANK, str(rank), (tmp_path / "rendezvous").as_uri()],
+            env=environment,
+            cwd=Path(torchgd.__file__).parents[1],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        outputs = [process.communicate(timeout=TIMEOUT)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    lines = [[line for line in out.splitlines() if "[Gloo]" not in line] for out in outputs]
+    assert lines == [2 * ["2.0 0.5"], 2 * ["2.0 1.0"]]

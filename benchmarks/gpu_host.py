@@ -15,7 +15,8 @@ from benchmarks.report import Report, argument_parser, find_models
 from benchmarks.shapes import LARGE_MODELS, SMALL_MODELS
 from benchmarks.timing import Task, interleave
 from benchmarks.trial import Trial, Workload
-from torchgd.engine import placement
+from torchgd import backends
+from torchgd.backends.cuda.batch import TritonBatch
 
 
 class IdleDriver:
@@ -49,7 +50,8 @@ class IdleDriver:
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
     triton.runtime.driver.set_active(driver := IdleDriver())
-    placement.KERNELS["cpu"] = "triton"
+    backends.PREFERRED["cpu"] = "triton"
+    TritonBatch.try_on = lambda _: None  # type: ignore[assignment]  # no kernel runs here
     report, rows = Report("gpu_host", args), []
     names = SMALL_MODELS[:1] if args.quick else SMALL_MODELS + LARGE_MODELS
     for model, shapes in find_models(names).items():

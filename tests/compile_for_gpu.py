@@ -1,6 +1,6 @@
 """Compiles the Triton kernels without a GPU and prints what it finds in them, as JSON lines.
 
-python tests/compile_for_gpu.py 80 90
+python tests/compile_for_gpu.py 80 90 gfx942
 """
 
 import json
@@ -11,21 +11,18 @@ import tempfile
 
 import torch
 import triton
-from support import EVERY_CLASS
+from rules import EveryState
+from support import EVERY_CLASS, pipeline_of
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import torchgd
-from torchgd.engine import signals
-from torchgd.engine.backends import triton_kernel, triton_launch
+from torchgd.backends.cuda import kernel as kernels
+from torchgd.backends.cuda import launch
+from torchgd.compiler.code import select
+from torchgd.language.domains import ELEMENT
 
-TYPES = {
-    "rows": "*i64",
-    "owners": "*i64",
-    "signals": "*fp64",
-    "scratch": "*fp64",
-    "row_count": "i32",
-}
+TYPES = {torch.int64: "*i64", torch.int32: "*i32", torch.float64: "*fp64", 0: "i32"}
 GUARDED = {"max_grad_norm": 1.0, "skip_nonfinite": True}
 CASES = [
     *((name, torch.float32, options) for name, options in EVERY_CLASS),
@@ -34,16 +31,19 @@ CASES = [
     ("AdamW", torch.bfloat16, {"master_weights": True}),
     ("AdamW", torch.float16, {}),
     ("AdamW", torch.float16, {"master_weights": True}),
+    ("EveryState", torch.float32, {}),
 ]
 
 
-def inspect(kernel, constants, capability):
-    signature = {name: TYPES.get(name, "constexpr") for name in kernel.arg_names}
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants),
-        target=GPUTarget("cuda", capability, 32),
-        options=triton_launch.OPTIONS,
-    )
+def inspect(kernel, constants, arch):
+    signature = {
+        name: TYPES.get(launch.ARGUMENTS.get(name), "constexpr") for name in kernel.arg_names
+    }
+    target = GPUTarget("cuda", int(arch), 32) if arch.isdigit() else GPUTarget("hip", arch, 64)
+    source = ASTSource(kernel, signature, constants)
+    compiled = triton.compile(source, target=target, options=launch.options(target))
+    if target.backend == "hip":
+        return {"bytes": len(compiled.asm["hsaco"])}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -61,25 +61,29 @@ def inspect(kernel, constants, capability):
     }
 
 
+def describe(sweep, pipeline, is_built_in, arch):
+    for kernel, constants in launch.kernels_for(sweep, pipeline.width).items():
+        found = inspect(kernel, constants, arch)
+        if kernel is kernels.prepare:
+            yield {"pass": "prepare"} | found
+        elif is_built_in and sweep.axes == ELEMENT:
+            for op in ("load", "store"):  # 16-byte accesses that a thread's elements need
+                size = sum(i.dtype.itemsize for i in select(sweep.kernel_code.sweep, op))
+                found[f"{op}s_needed"] = size * constants["BLOCK"] // launch.THREADS // 16
+            yield {"pass": "update" if sweep in pipeline.writes else "norm"} | found
+        else:
+            yield {"pass": "other"} | found
+
+
 def main():
-    for capability in map(int, sys.argv[1:]):
+    for arch in sys.argv[1:]:
         for name, dtype, options in CASES:
-            [slot] = getattr(torchgd, name)([torch.ones(1, dtype=dtype)], **options)._survey()
-            program = slot.program
-            passes = {"update": program.kernel_code[1]}
-            if program.needs_norm:
-                passes["norm"] = signals.squares(dtype)
-            case = {"rule": name, "dtype": str(dtype), "options": [*options], "sm": capability}
-            constants = triton_launch.prepare_constants(program)
-            found = inspect(triton_kernel.prepare, constants, capability)
-            print(json.dumps(case | {"pass": "prepare"} | found))
-            for kind, code in passes.items():
-                constants = triton_launch.sweep_constants(program, code)
-                found = inspect(triton_kernel.sweep, constants, capability)
-                for op in ("load", "store"):  # 16-byte accesses that a thread's elements need
-                    size = sum(i.dtype.itemsize for i in code if i.op == op)
-                    found[f"{op}s_needed"] = size * triton_launch.ELEMENTS_PER_THREAD // 16
-                print(json.dumps(case | {"pass": kind} | found))
+            cls = getattr(torchgd, name, EveryState)
+            pipeline = pipeline_of(cls([torch.ones(2, 2, dtype=dtype)], **options))
+            case = {"rule": name, "dtype": str(dtype), "options": [*options], "arch": arch}
+            for sweep in (s for main in pipeline.sweeps for s in (main, *main.folds)):
+                for found in describe(sweep, pipeline, cls is not EveryState, arch):
+                    print(json.dumps(case | found))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from importlib.util import find_spec  # noqa: E402
 
 from support import Backend  # noqa: E402
 
-from torchgd.engine import placement  # noqa: E402
+from torchgd.testing import use_backend  # noqa: E402
 
 # Spinning OpenMP threads crawl when tests run side by side. Tests of threads ask for their own.
 torch.set_num_threads(1)
@@ -40,8 +40,7 @@ def seeded():
 
 
 @pytest.fixture(params=BACKENDS)
-def backend(request, monkeypatch):
+def backend(request):
     """Every backend in turn. Without a GPU, Triton's kernels run in its interpreter."""
-    if request.param.is_interpreted:
-        monkeypatch.setitem(placement.KERNELS, "cpu", "triton")
-    return request.param
+    with use_backend("triton" if request.param.is_interpreted else "numba"):
+        yield request.param

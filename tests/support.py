@@ -9,6 +9,7 @@ import torch
 from torch.nn import Parameter
 
 import torchgd
+from torchgd.compiler.wrappers import Setting
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 
@@ -66,6 +67,13 @@ class Backend(NamedTuple):
 
     def assert_serves(self, optimizer):
         assert {row.backend for row in torchgd.explain(optimizer)} == {self.name}
+
+
+def pipeline_of(optimizer):
+    """The stages of a step of the optimizer's first parameter."""
+    engine, groups = optimizer._stepper, optimizer.param_groups
+    _, schedule = engine.trace(groups, Setting.of(groups))
+    return engine.tracer.pipeline(optimizer._survey()[0].program, schedule)
 
 
 def params_of(optimizer):

@@ -30,8 +30,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.nn import Parameter
 
 import torchgd
-from torchgd.engine.eager_batch import EagerBatch
-from torchgd.engine.kernel_batch import KernelBatch
+from torchgd import backends
 
 MODES = [
     (bfloat16, {}),
@@ -540,8 +539,7 @@ def test_an_interrupted_first_step_leaves_no_state_behind(backend, monkeypatch):
     pair = Pair(backend, "SGD", backend.params(4), lr=0.1, momentum=0.9, dampening=0.5)
     pair.set_gradients()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        for batch in (KernelBatch, EagerBatch):
-            patch.setattr(batch, "update", interrupt)
+        patch.setattr(backends.load(backend.name), "run", interrupt)
         pair.ours.step()
     pair.step()
     pair.assert_agree()

@@ -1,5 +1,6 @@
 """What is particular to the CPU kernel: vector code, threads and the disk cache."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -10,16 +11,16 @@ from pathlib import Path
 import numba
 import pytest
 import torch
-from support import EVERY_CLASS, assert_identical, give_gradients, label, snapshot
+from support import EVERY_CLASS, assert_identical, give_gradients, label, pipeline_of, snapshot
 from torch.nn import Parameter
 
 import torchgd
-from torchgd.engine import signals
-from torchgd.engine.backends import numba_kernel, threads
+from torchgd.backends.cpu import kernel, threads
+from torchgd.compat import address_of
 
 
-def optimised_llvm(per_tensor, per_element):
-    function = numba_kernel.specialise(per_tensor, per_element)
+def optimised_llvm(sweep):
+    function = kernel.specialise(sweep.kernel_code, bool(sweep.along))
     return numba.cfunc("void(int64)", error_model="numpy")(function).inspect_llvm()
 
 
@@ -29,14 +30,15 @@ def optimised_llvm(per_tensor, per_element):
     ids=lambda value: label(value) if isinstance(value, tuple) else str(value),
 )
 def test_the_loop_is_vectorised_and_free_of_doubles(row, dtype):
-    [slot] = getattr(torchgd, row[0])([Parameter(torch.ones(1, dtype=dtype))], **row[1])._survey()
-    prepare, update = slot.program.kernel_code
-    assert not any(i.per_element and i.dtype == torch.float64 for i in update)
-    assert re.search(r"f(add|sub) <(vscale x )?\d+ x float>", optimised_llvm(prepare, update))
+    optimizer = getattr(torchgd, row[0])([Parameter(torch.ones(1, dtype=dtype))], **row[1])
+    [update] = pipeline_of(optimizer).writes
+    assert not any(i.per_element and i.dtype == torch.float64 for i in update.kernel_code.sweep)
+    assert re.search(r"f(add|sub) <(vscale x )?\d+ x float>", optimised_llvm(update))
 
 
 def test_the_norm_is_vectorised():
-    llvm = optimised_llvm((), signals.squares(torch.float32, torch.float32))
+    norm, _ = pipeline_of(torchgd.NormalizedGD([torch.ones(1)], lr=1.0)).sweeps
+    llvm = optimised_llvm(norm)
     assert re.search(r"fadd [a-z ]*<(vscale x )?\d+ x float>", llvm)
 
 
@@ -44,7 +46,7 @@ def test_the_norm_is_vectorised():
 def test_results_do_not_depend_on_the_threads(pool, monkeypatch, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     if pool == "our own":
-        monkeypatch.setattr(threads, "openmp_parallel", None)
+        monkeypatch.setattr(threads, "openmp", None)
 
     def run(count):
         torch.manual_seed(0)
@@ -69,7 +71,10 @@ def test_results_do_not_depend_on_the_threads(pool, monkeypatch, request):
 
 def test_a_team_smaller_than_asked_still_does_everything(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    monkeypatch.setattr(threads, "openmp_parallel", lambda function, job, *_: function(job))
+    run = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+    alone = ctypes.CFUNCTYPE(None, run, ctypes.c_int64)(lambda function, job: function(job))
+    first = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
+    monkeypatch.setattr(threads, "openmp", threads.OpenMP(*map(address_of, (alone, first))))
     p = Parameter(torch.zeros(200_000))
     p.grad = torch.ones_like(p)
     torchgd.SGD([p], lr=1.0).step()
@@ -89,8 +94,9 @@ p = torch.zeros(1)
 p.grad = torch.ones(1)
 optimizer = Mine([p], {{}})
 optimizer.step()
-from torchgd.engine.backends.numba_kernel import compile_kernel
-print(p.item(), compile_kernel(*optimizer._survey()[0].program.kernel_code).cache_hits)
+from torchgd.backends.cpu.kernel import compile_kernel
+[sweep] = optimizer._stepper.plan.batches[0].pipeline.sweeps
+print(p.item(), compile_kernel(sweep.kernel_code, False).cache_hits)
 """
 
 
@@ -120,7 +126,7 @@ def test_a_step_works_with_nowhere_to_cache(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
-    numba_kernel.compile_kernel.cache_clear()
+    kernel.compile_kernel.cache_clear()
     p = Parameter(torch.zeros(1))
     p.grad = torch.ones(1)
     torchgd.SGD([p], lr=1.0).step()

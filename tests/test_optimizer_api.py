@@ -13,8 +13,8 @@ from torch.nn import Parameter
 from torch.optim import lr_scheduler as schedules
 
 import torchgd
-from torchgd.engine import stepper
-from torchgd.engine.program import Program
+from torchgd.compiler.program import Program
+from torchgd.runtime import engine
 
 SCHEDULERS = {
     "LambdaLR": lambda o: schedules.LambdaLR(o, lambda k: 0.9**k),
@@ -64,7 +64,7 @@ def test_new_numbers_and_addresses_neither_replan_nor_retrace(backend, monkeypat
     optimizer = backend.make("AdamW", backend.params(9, 3), max_grad_norm=1.0)
     give_gradients(optimizer)
     optimizer.step()
-    monkeypatch.setattr(stepper, "Plan", None)
+    monkeypatch.setattr(engine, "Plan", None)
     monkeypatch.setattr(Program, "__init__", None)
     optimizer.param_groups[0].update(lr=0, betas=(0.1, 0.2), weight_decay=0, max_grad_norm=3.0)
     first, second = optimizer.param_groups[0]["params"]
@@ -229,7 +229,7 @@ def test_many_tensors_and_groups_share_one_batch():
         p.grad = -torch.ones(2)
     optimizer.step()
     assert torch.equal(torch.stack(params)[:, 1], torch.arange(1000.0))
-    assert len(optimizer._stepper._plan.batches) == 1
+    assert len(optimizer._stepper.plan.batches) == 1
 
 
 def test_memory_does_not_grow_with_the_steps():

@@ -199,7 +199,7 @@ def test_a_move_onto_another_parameter_is_noticed(backend):
     a.data = b.data = torch.zeros_like(a)
     optimizer.step()
     assert (a == -2).all()
-    assert {batch.slots[0].backend for batch in optimizer._stepper._plan.batches} == {"eager"}
+    assert {batch.name for batch in optimizer._stepper.plan.batches} == {"eager"}
 
 
 def test_a_gradient_inside_a_parameter_is_read_before_it_is_written(backend):

@@ -1,4 +1,4 @@
-"""What is particular to the GPU kernels: their machine code, their launches and CUDA graphs."""
+"""What is particular to the GPU kernels: their machine code and their launches."""
 
 import json
 import os
@@ -8,30 +8,39 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import EVERY_CLASS, Pair, assert_identical, give_gradients, label, snapshot
+from support import EVERY_CLASS, Pair, give_gradients
 from torch.nn import Parameter
 
 import torchgd
-from torchgd.engine import placement
+from torchgd.backends import choice
 
 triton = pytest.importorskip("triton")
-triton_source = pytest.importorskip("torchgd.engine.backends.triton_source")
+triton_source = pytest.importorskip("torchgd.backends.cuda.source")
 # Before 3.6, Triton's correctly rounded forms flush subnormals.
 FLUSHING = {"div.rn.ftz", "sqrt.rn.ftz"} if triton.__version__.startswith("3.5") else set()
+
+
+def compiled_for(target):
+    script = Path(__file__).with_name("compile_for_gpu.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[1])}
+    command = [sys.executable, script, str(target)]
+    lines = subprocess.check_output(command, env=environment, text=True, timeout=600).splitlines()
+    kernels = [json.loads(line) for line in lines]
+    assert {kernel["rule"] for kernel in kernels} == {"EveryState", *dict(EVERY_CLASS)}
+    return kernels
+
+
+@pytest.mark.ecosystem
+def test_every_rule_compiles_for_an_amd_gpu():
+    assert all(kernel["bytes"] > 0 for kernel in compiled_for("gfx942"))
 
 
 @pytest.mark.ecosystem
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_rule_compiles_to_wide_exact_code_without_spills(capability):
-    script = Path(__file__).with_name("compile_for_gpu.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[1])}
-    command = [sys.executable, script, str(capability)]
-    lines = subprocess.check_output(command, env=environment, text=True, timeout=600).splitlines()
-    kernels = [json.loads(line) for line in lines]
-    assert {kernel["rule"] for kernel in kernels} == {name for name, _ in EVERY_CLASS}
-    for kernel in kernels:
+    for kernel in compiled_for(capability):
         assert kernel["stack"] == 0, kernel
-        if kernel["pass"] != "prepare":
+        if kernel["pass"] in ("update", "norm"):
             assert kernel["wide_loads"] == kernel["loads_needed"] > 0, kernel
             assert kernel["wide_stores"] == kernel["stores_needed"], kernel
         if kernel["pass"] == "update":
@@ -60,7 +69,7 @@ def triton_backend(backend):
 def test_launches_do_not_depend_on_tensors_or_groups(
     triton_backend, monkeypatch, options, expected
 ):
-    from torchgd.engine.backends import triton_launch
+    from torchgd.backends.cuda import launch as triton_launch
 
     launches = []
     bind = triton_launch.bind
@@ -70,6 +79,8 @@ def test_launches_do_not_depend_on_tensors_or_groups(
         return lambda *tensors: launches.append(launch(*tensors))
 
     monkeypatch.setattr(triton_launch, "bind", counting)
+    torchgd.explain(torchgd.SGD(triton_backend.params(1)))  # the trial kernel runs once
+    launches.clear()
     params = triton_backend.params(*[3] * 131)
     groups = [{"params": [p], "lr": 2.0**-i, "weight_decay": i % 2} for i, p in enumerate(params)]
     optimizer = torchgd.Adam(groups, **options)
@@ -95,13 +106,50 @@ def test_a_capturable_step_never_reads_a_tensor_on_the_host(triton_backend, monk
     torch.testing.assert_close(p.detach(), expected)
 
 
-def test_without_a_c_compiler_cuda_warns_once_and_says_why(monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CC", raising=False)
-    device = torch.device("cuda", 99)
-    with pytest.warns(UserWarning, match="C compiler") as caught:
-        reasons = {placement.triton_obstacle(device) for _ in range(2)}
-    assert len(caught) == 1 and "C compiler" in reasons.pop()
+@pytest.mark.parametrize("fault", ["raises", "computes nothing"])
+def test_a_failed_trial_means_one_warning_and_the_eager_backend(
+    triton_backend, monkeypatch, request, fault
+):
+    def bind(*_):
+        if fault == "raises":
+            raise RuntimeError("Failed to find C compiler")
+        return lambda *_: None
+
+    monkeypatch.setattr("torchgd.backends.cuda.launch.bind", bind)
+    choice.failure_of.cache_clear()
+    request.addfinalizer(choice.failure_of.cache_clear)
+    cause = "C compiler" if fault == "raises" else "wrong results"
+    with pytest.warns(UserWarning, match=cause) as caught:
+        for name in ("Adam", "SGD"):
+            pair = Pair(triton_backend, name, triton_backend.params(9, 3), lr=0.1)
+            pair.step(times=2)
+            pair.assert_agree(served=False)
+            assert all(
+                row.backend == "eager" and cause in row.reason for row in torchgd.explain(pair.ours)
+            )
+    assert len(caught) == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "setting", [{"CC": "no-such-compiler gcc"}, {"TRITON_CACHE_DIR": "/dev/null/cache"}], ids=str
+)
+def test_a_broken_toolchain_still_steps(setting, tmp_path):
+    script = """
+import torch, torchgd
+p = torch.ones(3, device="cuda")
+p.grad = torch.ones_like(p)
+optimizer = torchgd.SGD([p], lr=0.25)
+optimizer.step()
+print(p[0].item(), torchgd.explain(optimizer)[0].backend)
+"""
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)} | setting
+    root = Path(__file__).parents[1]
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, cwd=root, capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["0.75", "eager"], done.stderr
+    assert done.stderr.count("plain torch operations on cuda") == 1
 
 
 @pytest.mark.cuda
@@ -123,42 +171,6 @@ def test_no_step_waits_for_the_device(dtype):
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert optimizer.state[params[0]]["step"] == 4
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("row", EVERY_CLASS, ids=label)
-def test_a_replayed_graph_equals_ordinary_steps(row):
-    def run(captured):
-        torch.manual_seed(0)
-        params = [Parameter(torch.randn(n, device="cuda")) for n in (5, 5000)]
-        lr = torch.tensor(0.01, device="cuda")
-        optimizer = getattr(torchgd, row[0])(params, capturable=True, **row[1] | {"lr": lr})
-        give_gradients(optimizer)
-        optimizer.step()
-        give_gradients(optimizer)
-        graph = torch.cuda.CUDAGraph()
-        if captured:
-            with torch.cuda.graph(graph):
-                optimizer.step()
-        for _ in range(3):
-            lr.mul_(0.5)
-            for p in params:
-                p.grad.mul_(-0.7)
-            (graph.replay if captured else optimizer.step)()
-        assert {r.backend for r in torchgd.explain(optimizer)} == {"triton"}
-        return snapshot(optimizer)
-
-    assert_identical(run(captured=True), run(captured=False))
-
-
-@pytest.mark.cuda
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_capture_without_capturable_raises():
-    optimizer = torchgd.Adam([Parameter(torch.ones(3, device="cuda"))])
-    give_gradients(optimizer)
-    optimizer.step()
-    with pytest.raises(RuntimeError, match="capturable"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        optimizer.step()
 
 
 @pytest.mark.parametrize("shifted", ["parameter", "gradient", "state"])

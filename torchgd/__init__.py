@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam
 
-from torchgd import lr_scheduler, ops, surfaces, swa_utils
+from torchgd import lr_scheduler, ops, surfaces, swa_utils, testing
 from torchgd.descent import Path as Path  # not in __all__, where it would shadow pathlib's
 from torchgd.descent import minimize
-from torchgd.engine.graph import Value
-from torchgd.engine.tracing import Group, RuleError, State
 from torchgd.explanation import explain
+from torchgd.language import Group, RuleError, State, Value
 from torchgd.optimizer import FusedOptimizer
 from torchgd.optimizers.adadelta import Adadelta
 from torchgd.optimizers.adagrad import Adagrad
@@ -73,6 +72,7 @@ __all__ = [
     "ops",
     "surfaces",
     "swa_utils",
+    "testing",
 ]  # fmt: skip
 
 

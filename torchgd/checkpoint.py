@@ -9,17 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.nn.parameter import is_lazy
 
+from torchgd import compat
+from torchgd.backends import memory
+from torchgd.backends.eager.calls import Calls, Extent
+from torchgd.backends.eager.scalars import Scalars
 from torchgd.checkpoint_matching import Reader, match
-from torchgd.engine import sharding, storage
-from torchgd.engine.backends.eager import Scalars, Schedule
-from torchgd.engine.code import linearize
-from torchgd.engine.graph import Level, Value
-from torchgd.engine.program import LOW_BITS
-from torchgd.engine.slot import Context, Groups, check_entry, find_program, parameters
-from torchgd.engine.tracing import Entry, is_number, is_sequence
+from torchgd.compiler import codecs
+from torchgd.compiler.code import linearize
+from torchgd.compiler.codecs import LOW_BITS
+from torchgd.compiler.tracer import ANY_SHAPE, Tracer
+from torchgd.compiler.wrappers import Setting
+from torchgd.language.domains import ELEMENT
+from torchgd.language.group import is_number, is_sequence
+from torchgd.language.state import Entry
+from torchgd.language.values import Value
 from torchgd.options import Extras, check_options
+from torchgd.runtime import sharding
+from torchgd.runtime.slot import Groups, parameters
+from torchgd.runtime.state import allocate, check_entry
 
 StateDict = dict[str, Any]
 
@@ -76,21 +85,22 @@ def for_torch(state_dict: StateDict, counts_steps: bool) -> StateDict:
 
 
 def master_weight(param: Tensor, state: Mapping[str, Any]) -> Tensor:
-    master = param.detach().to(storage.arithmetic_dtype(param.dtype), copy=True)
+    master = param.detach().to(codecs.arithmetic_dtype(param.dtype), copy=True)
     if LOW_BITS in state and param.itemsize == 2:
-        weight, low_bits = (
-            Value("load", dtype, detail=column, level=Level.ELEMENT, real=torch.float32)
-            for column, dtype in enumerate((storage.carrier(param.dtype), torch.int16))
+        codec, shard = codecs.Master(param.dtype), sharding.local(param)
+        parts = (
+            Value("load", dtype, detail=column, domain=ELEMENT, real=torch.float32)
+            for column, dtype in enumerate((codec.carrier, torch.int16))
         )
-        code = linearize([Value("store", torch.float32, storage.join_master(weight, low_bits))])
-        row = dict(enumerate(map(sharding.local, (param, state[LOW_BITS].short()))))
+        code = linearize([Value("store", torch.float32, codec.decode(*parts))])
+        row = {0: shard, 1: sharding.local(state[LOW_BITS].short())}
         with torch.no_grad():
-            [[joined]] = Schedule(Scalars(code)).run([row])
+            [[joined]] = Calls(Scalars(code)).run([row], [Extent(shard.shape, shard.device)])
             sharding.local(master).copy_(joined)
     return master
 
 
-def restore(state_dict: StateDict, groups: Groups, context: Context, cls: type) -> StateDict:
+def restore(state_dict: StateDict, groups: Groups, tracer: Tracer, cls: type) -> StateDict:
     """The `state` and `param_groups` that a checkpoint stands for, checked and copied."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError(
@@ -104,30 +114,30 @@ def restore(state_dict: StateDict, groups: Groups, context: Context, cls: type) 
             f"({len(saved_groups)}, not {len(groups)})"
         )
     saved_groups, keys = match(groups, saved_groups)
-    _check_writer(cls, groups, saved_groups, [saved_states.get(key) for key in keys], context)
-    groups = [
-        _merge(ours, saved, context) for ours, saved in zip(groups, saved_groups, strict=True)
-    ]
+    _check_writer(cls, groups, saved_groups, [saved_states.get(key) for key in keys], tracer)
+    groups = [_merge(ours, saved, tracer) for ours, saved in zip(groups, saved_groups, strict=True)]
     states = defaultdict[Any, Any](dict)
     for key, (name, group, param) in zip(keys, parameters(groups), strict=True):
         if saved := saved_states.pop(key, None):
-            states[param] = _restore_state(name, param, group, saved, context)
+            states[param] = _restore_state(name, param, group, saved, tracer)
     states.update(deepcopy(saved_states))  # what belongs to no parameter
     return {"state": states, "param_groups": groups}
 
 
 def _check_writer(
-    cls: type, groups: Groups, saved_groups: Groups, saved_states: list[Any], context: Context
+    cls: type, groups: Groups, saved_groups: Groups, saved_states: list[Any], tracer: Tracer
 ) -> None:
-    defaults = _without(context.programs.rule.defaults, OWN_OPTIONS)
+    defaults = _without(tracer.rule.defaults, OWN_OPTIONS)
     numeric = {k for k, v in defaults.items() if is_number(v) or is_sequence(v)}
-    reader = Reader(cls, numeric, lambda: bool(_required_state(context) - COMMON_STATE))
+    shapes = (p.shape for _, _, p in parameters(groups) if p.requires_grad and not is_lazy(p))
+    shape = next(shapes, ANY_SHAPE)
+    reader = Reader(cls, numeric, lambda: bool(_required_state(tracer, shape) - COMMON_STATE))
     held = {key for state in saved_states for key in state or ()} - COMMON_STATE
     for ours, saved in zip(groups, saved_groups, strict=True):
         reader.check_wrote(ours.keys(), saved.keys(), held)
 
 
-def _merge(ours: dict[str, Any], saved: dict[str, Any], context: Context) -> dict[str, Any]:
+def _merge(ours: dict[str, Any], saved: dict[str, Any], tracer: Tracer) -> dict[str, Any]:
     if len(saved["params"]) != len(ours["params"]):
         raise ValueError(
             "loaded state dict contains a parameter group that doesn't match the size of "
@@ -137,61 +147,59 @@ def _merge(ours: dict[str, Any], saved: dict[str, Any], context: Context) -> dic
     if "param_names" in ours:  # the checkpoint's may be in another order
         merged["param_names"] = ours["param_names"]
     if "state_dtype" in merged:
-        merged["state_dtype"] = storage.parse_state_dtype(merged["state_dtype"])
+        merged["state_dtype"] = codecs.parse_state_dtype(merged["state_dtype"])
     check_options(merged)
-    find_program(context, merged, torch.float32, {})  # refuses options that are not numbers
+    tracer.typical(merged, Setting())  # refuses options that are not numbers
     return merged
 
 
 def _restore_state(
-    name: str, param: Tensor, group: dict[str, Any], saved: Mapping[str, Any], context: Context
+    name: str, param: Tensor, group: dict[str, Any], saved: Mapping[str, Any], tracer: Tracer
 ) -> dict[str, Any]:
     entries: dict[str, Entry] = {}
-    if param.dtype.to_real() in storage.FORMATS and not torch.nn.parameter.is_lazy(param):
-        entries = {e.name: e for e in find_program(context, group, param.dtype, saved).entries}
+    if param.dtype.to_real() in codecs.FORMATS and not is_lazy(param):
+        program = tracer.find(group, Setting(), param.shape, param.dtype, saved)
+        entries = {entry.name: entry for entry in program.entries}
     if missing := {key for key in entries if saved.get(key) is None}:
-        _check_missing(name, missing, saved, entries.keys(), context)
+        _check_missing(name, missing, saved, entries.keys(), tracer, param.shape)
     state = {}
     for key, value in saved.items():
         if key in entries and value is not None:
             check_entry(name, param, entries[key], value)
-            state[key] = _copy(value, param, entries[key])
+            state[key] = allocate(param, entries[key], value, memory.home(param.device))
         else:
-            state[key] = tree_map_only(Tensor, lambda t: t.to(param.device, copy=True), value)
+            state[key] = compat.pytree().tree_map_only(
+                Tensor, lambda t: t.to(param.device, copy=True), value
+            )
     return state
 
 
 def _check_missing(
-    name: str, missing: set[str], saved: Mapping[str, Any], used: Set[str], context: Context
+    name: str,
+    missing: set[str],
+    saved: Mapping[str, Any],
+    used: Set[str],
+    tracer: Tracer,
+    shape: Sequence[int],
 ) -> None:
-    required = _required_state(context)
+    required = _required_state(tracer, shape)
     if saved.keys() - used - COMMON_STATE:  # another rule's state stands in its place
         required |= missing - COMMON_STATE
     if lacks := missing & required - saved.keys():
         raise ValueError(
             f"the checkpoint's state of {name} lacks {sorted(lacks)}, which "
-            f"{context.programs.rule.name} needs; it has {sorted(saved)}"
+            f"{tracer.rule.name} needs; it has {sorted(saved)}"
         )
 
 
-def _required_state(context: Context) -> set[str]:
+def _required_state(tracer: Tracer, shape: Sequence[int]) -> set[str]:
     """State may be missing if 16-bit weights or an option that can be switched on call for it."""
-    defaults = _without(context.programs.rule.defaults, OWN_OPTIONS)
+    defaults = _without(tracer.rule.defaults, OWN_OPTIONS)
     options = {k: False if v is True else v for k, v in defaults.items()}
-    reads = find_program(context, options, torch.float32, {}).reads
+    reads = tracer.find(options, Setting(), shape).reads
     tested = (reads.numbers[position] for position, _, _ in reads.branches)
     options |= {name: 0 for name, index in tested if index is None}
-    return {e.name for e in find_program(context, options, torch.float32, {}).entries}
-
-
-def _copy(value: Any, param: Tensor, entry: Entry) -> Tensor:
-    if not entry.per_element:
-        device = param.device if param.is_cuda else "cpu"
-        return torch.as_tensor(value, dtype=entry.dtype, device=device).reshape(()).clone()
-    dtype = entry.dtype.to_complex() if param.is_complex() else entry.dtype
-    if value.layout != param.layout:
-        return value.to(param.device, dtype, copy=True)
-    return torch.empty_like(param, dtype=dtype).copy_(value)
+    return {e.name for e in tracer.find(options, Setting(), shape).entries}
 
 
 def _without(mapping: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:

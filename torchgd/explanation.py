@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchgd.engine.slot import parameters
 from torchgd.optimizer import FusedOptimizer
+from torchgd.runtime import survey
+from torchgd.runtime.slot import parameters
 
 
 class Row(NamedTuple):
@@ -31,17 +32,18 @@ class Explanation(tuple[Row, ...]):
 
 
 def explain(optimizer: torch.optim.Optimizer) -> Explanation:
-    """Say which backend the next step will use for each parameter, and why. Changes nothing."""
+    """Say which backend last stepped each parameter, or else which will, and why."""
     inner: Any = optimizer
     for wrapped in ("optimizer", "optim"):  # as Lightning, accelerate and ZeRO call it
         while hasattr(inner, wrapped):
             inner = getattr(inner, wrapped)
     if not isinstance(inner, torch.optim.Optimizer):
         raise TypeError(f"explain takes an optimizer, not {type(inner).__name__}")
-    slots, reason = {}, f"{type(inner).__name__} is not a fused optimizer"
+    found, reason = {}, f"{type(inner).__name__} is not a fused optimizer"
     if isinstance(inner, FusedOptimizer):
-        slots, reason = {slot.index: slot for slot in inner._survey()}, "cannot be stepped as it is"
+        found = survey.backends(inner._stepper, inner.param_groups, inner.state)
+        reason = "cannot be stepped as it is"
     return Explanation(
-        Row(name, slots[i].backend, slots[i].reason) if i in slots else Row(name, "eager", reason)
+        Row(name, *found.get(i, ("eager", reason)))
         for i, (name, _, _) in enumerate(parameters(inner.param_groups))
     )

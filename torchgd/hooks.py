@@ -5,11 +5,9 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.optim.optimizer import (
-    Optimizer,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim import Optimizer
+
+from torchgd import compat
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -20,14 +18,7 @@ def with_hooks_when_watched(step: Step) -> Step:
 
     @wraps(step)
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        is_watched = (
-            torch.compiler.is_compiling()
-            or self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
-        )
+        is_watched = torch.compiler.is_compiling() or compat.is_step_watched(self)
         # A subclass's own `step` has been wrapped by torch, and has run the hooks already.
         if is_watched and hasattr(type(self).step, "runs_hooks_itself"):
             return watched_step(self, *args, **kwargs)

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchgd import checkpoint
+from torchgd import checkpoint, compat
 from torchgd.checkpoint_in_place import keep_captured_tensors
-from torchgd.engine import sharding
-from torchgd.engine.graph import Value
-from torchgd.engine.plan import survey
-from torchgd.engine.slot import Slot, find_program
-from torchgd.engine.stepper import Stepper
-from torchgd.engine.tracing import Group, Rule, State
+from torchgd.compiler.wrappers import Setting
 from torchgd.hooks import with_hooks_when_watched
+from torchgd.language import Group, State, Value
+from torchgd.language.rule import Rule
 from torchgd.options import Options, check_options, refuse_text, turned_on
+from torchgd.runtime import sharding
+from torchgd.runtime.engine import Engine
+from torchgd.runtime.slot import Slot
+from torchgd.runtime.survey import survey
 
 T = TypeVar("T")
 
@@ -83,13 +84,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         del self._constructing
         _check_disjoint(self.param_groups)
         if defaults.get("fused"):
-            self._step_supports_amp_scaling = True
+            setattr(self, compat.TAKES_LOSS_SCALE, True)
         self._start_engine(norm_group, sharding.partitioner(self))
         # Tracing now reports a faulty rule or option at the line that makes the optimizer.
-        context = self._stepper.context(self.param_groups)
-        programs = [find_program(context, group, torch.float32, {}) for group in self.param_groups]
-        if any(program.needs_norm for program in programs):
-            self._stepper.check_norm_is_global()
+        self._stepper.trace(self.param_groups, Setting.of(self.param_groups))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -107,24 +105,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._fused_step()
         return loss
 
-    @torch._disable_dynamo
+    @compat.outside_dynamo
     def _fused_step(self) -> None:
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        self._stepper.step(self.param_groups, self.state, grad_scale, found_inf)
+        inputs = {}
+        if grad_scale is not None or found_inf is not None:
+            inputs["grad_scale"] = 1 if grad_scale is None else grad_scale
+            inputs["found_inf"] = 0 if found_inf is None else found_inf
+        self._stepper.step(self.param_groups, self.state, inputs)
 
     @Reading
-    @torch._disable_dynamo
+    @compat.outside_dynamo
     def grad_norm(self) -> Tensor | None:
         """The last step's global gradient norm, before clipping; None if it took none."""
-        return self._stepper.grad_norm()
+        return self._stepper.report("grad_norm")
 
     @Reading
-    @torch._disable_dynamo
+    @compat.outside_dynamo
     def step_skipped(self) -> Tensor:
         """Whether the last step changed nothing because a gradient was not finite."""
-        return self._stepper.skipped()
+        skipped = self._stepper.report("step_skipped")
+        return torch.tensor(False) if skipped is None else skipped
 
-    @torch._disable_dynamo
+    @compat.outside_dynamo
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch compares each new group with all earlier ones, which is quadratic in their number.
         earlier, self.param_groups = self.param_groups, self.param_groups[-1:]
@@ -145,23 +148,24 @@ class FusedOptimizer(torch.optim.Optimizer):
         """`state_dict()` without what torch.optim's class of the same name does not know."""
         return checkpoint.for_torch(self.state_dict(), self.counts_steps)
 
-    @torch._disable_dynamo
+    @compat.outside_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in a checkpoint of ours or torch's. A wrong one is refused and changes nothing."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected what state_dict() returns, not {type(state_dict).__name__}")
         state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in compat.load_hooks(self, "pre"):
             if (replacement := pre_hook(self, state_dict)) is not None:
                 state_dict = replacement
-        context = self._stepper.context(self.param_groups)
         # Later steps could not write to inference tensors. Leaving that mode turns gradients on.
         records = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(records):
-            restored = checkpoint.restore(state_dict, self.param_groups, context, type(self))
+            restored = checkpoint.restore(
+                state_dict, self.param_groups, self._stepper.tracer, type(self)
+            )
             keep_captured_tensors(restored, self.param_groups, self.state)
             self.__setstate__(restored)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in compat.load_hooks(self, "post"):
             post_hook(self)
 
     def master_weight(self, param: Tensor) -> Tensor:
@@ -169,28 +173,35 @@ class FusedOptimizer(torch.optim.Optimizer):
         return checkpoint.master_weight(param, self.state.get(param, {}))
 
     def __getstate__(self) -> dict[str, Any]:
-        scales = getattr(self, "_step_supports_amp_scaling", False)
-        ours = {"_stepper": self._stepper.settings(), "_step_supports_amp_scaling": scales}
+        scales = getattr(self, compat.TAKES_LOSS_SCALE, False)
+        ours = {"_stepper": self._stepper.settings(), compat.TAKES_LOSS_SCALE: scales}
         return super().__getstate__() | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         settings: Any = vars(self).get("_stepper", (None, None))
-        if not isinstance(settings, Stepper):
+        if not isinstance(settings, Engine):
             self._start_engine(sharding.named_group(settings[0]), settings[1])
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
-        name, sparse = type(self).__name__, (self.takes_sparse, self._sparse_advice)
-        rule = Rule(name, self.rule, self.defaults, self.counts_steps, self.flushes_state, *sparse)
-        self._stepper = Stepper(rule, norm_group, partitioner)
+        promises = self.counts_steps, self.flushes_state, self._why_not_sparse
+        rule = Rule(type(self).__name__, self.rule, self.defaults, *promises)
+        self._stepper = Engine(rule, norm_group, partitioner)
+
+    @classmethod
+    def _why_not_sparse(cls, group: Mapping[str, Any]) -> str | None:
+        if not cls.takes_sparse:
+            return f"{cls.__name__} does not support sparse gradients{cls._sparse_advice}"
+        if group.get("weight_decay"):
+            return "weight_decay option is not compatible with sparse gradients"
+        return None
 
     def _create_state(self) -> None:
         for slot in self._survey():
             self.state[slot.param].update(slot.complete({}))
 
     def _survey(self) -> list[Slot]:
-        context = self._stepper.context(self.param_groups)
-        return survey(self.param_groups, self.state, context, everything=True)
+        return survey(self._stepper, self.param_groups, self.state)
 
 
 def _is_rule(function: Callable[..., Any]) -> bool:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import torch
 
-from torchgd.engine.storage import parse_state_dtype
-from torchgd.engine.tracing import is_number
+from torchgd.compiler.codecs import parse_state_dtype
+from torchgd.compiler.wrappers import check_limit
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -72,9 +72,7 @@ def defaults_like(twin: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_options(options: Mapping[str, Any]) -> None:
     parse_state_dtype(options.get("state_dtype"))
-    limit = options.get("max_grad_norm")
-    if limit is not None and not (is_number(limit) and limit > 0):
-        raise ValueError(f"max_grad_norm must be a positive number or None, not {limit!r}")
+    check_limit(options.get("max_grad_norm"))
     if options.get("fused") and options.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`")
     if options.get("fused") and options.get("foreach"):

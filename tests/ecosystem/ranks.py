@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from torchgd.engine import placement
+from torchgd.testing import use_backend
 
 TIMEOUT = 180  # seconds
 
@@ -75,10 +75,10 @@ def serve(rank, rendezvous, pipe):
     while True:
         module, name, arguments = pipe.recv()
         interpreted = "backend" in arguments and arguments["backend"].is_interpreted
-        placement.KERNELS["cpu"] = "triton" if interpreted else "numba"
         torch.manual_seed(0)
         try:
-            getattr(import_module(module), name).__wrapped__(**arguments)
+            with use_backend("triton" if interpreted else "numba"):
+                getattr(import_module(module), name).__wrapped__(**arguments)
         except BaseException:  # pytest's own failures are not Exceptions
             pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")
         else:

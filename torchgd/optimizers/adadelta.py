@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchgd.engine.graph import Value
-from torchgd.engine.tracing import Group, State
+from torchgd.language import Group, State, Value
 from torchgd.ops import sqrt
 from torchgd.optimizer import FusedOptimizer
 from torchgd.optimizers.terms import decay_weights, mean_square

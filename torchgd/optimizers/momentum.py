@@ -3,8 +3,7 @@ from typing import Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchgd.engine.graph import Value
-from torchgd.engine.tracing import Group, State
+from torchgd.language import Group, State, Value
 from torchgd.optimizer import FusedOptimizer
 from torchgd.optimizers.terms import decay_weights
 from torchgd.options import Options, check_non_negative

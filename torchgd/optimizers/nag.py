@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgd import checkpoint
-from torchgd.engine.graph import Value
-from torchgd.engine.tracing import Group, State
+from torchgd.language import Group, State, Value
 from torchgd.optimizers.momentum import Momentum
 
 

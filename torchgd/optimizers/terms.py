@@ -1,7 +1,6 @@
 """Terms that several rules share."""
 
-from torchgd.engine.graph import Operand, Value
-from torchgd.engine.tracing import Group
+from torchgd.language import Group, Operand, Value
 from torchgd.ops import sqrt, where
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
+from torchgd import compat
 from torchgd.optimizers.newton import Newton
 from torchgd.training.batches import Batch, Batches
 from torchgd.training.history import Tally
@@ -83,7 +83,7 @@ class Objective:
             # An output that is not one for each sample, such as a penalty, cannot be joined.
             self.chunked = all(map(_is_per_sample, pieces, inputs))
         if len(inputs) > 1 and self.chunked:
-            outputs = tree_map(_join, *pieces)
+            outputs = compat.pytree().tree_map(_join, *pieces)
         else:
             outputs = forward(_join(*inputs))
         return self._loss(outputs, _join(*targets).to(device), backward)
@@ -145,7 +145,7 @@ class Objective:
 def _is_per_sample(outputs: Any, inputs: Tensor) -> bool:
     return all(
         isinstance(output, Tensor) and torch.atleast_1d(output).shape[0] == len(inputs)
-        for output in tree_leaves(outputs)
+        for output in compat.pytree().tree_leaves(outputs)
     )
 
 

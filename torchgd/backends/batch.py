@@ -1,0 +1,86 @@
+"""What a backend is: it binds a pipeline's sweeps to some parameters, and runs them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgd.backends import memory
+from torchgd.compiler.stages import Pipeline, Sweep
+from torchgd.language.domains import ELEMENT
+
+if TYPE_CHECKING:
+    from torchgd.runtime.numbers import Numbers
+    from torchgd.runtime.slot import Slot
+
+States = Mapping[Tensor, Mapping[str, Any]]
+
+
+class Batch(ABC):
+    """Parameters that have a gradient and share a program and a device.
+
+    A step calls `begin`, then `run` for each sweep, then `end`. Between steps a batch holds no
+    gradient and no state. The sweeps leave their parts of the totals in `shares`.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(
+        self, slots: list["Slot"], pipeline: Pipeline, numbers: "Numbers", shares: Tensor
+    ) -> None:
+        self.slots, self.pipeline, self.numbers, self.shares = slots, pipeline, numbers, shares
+        self.program, self.device = slots[0].program, slots[0].param.device
+        self.indices = np.array([slot.index for slot in slots])
+        self.has_written = np.zeros(1, np.int64)  # an array, so that machine code can set it
+        # For each column of work, one flat tensor and where each parameter's part of it starts.
+        self.work: dict[int, Tensor] = {}
+        self.offsets = {
+            column: [0, *accumulate(slot.layout.over(work.axes).numel for slot in slots)]
+            for column, work in pipeline.work.items()
+        }
+        self._passing = [c for c, work in pipeline.work.items() if work.axes == ELEMENT]
+
+    @classmethod
+    def try_on(cls, device: torch.device) -> None:
+        """Raise if the backend does not work on this device."""
+        return
+
+    @classmethod
+    def obstacle(cls, dtype: torch.dtype) -> str | None:
+        """Why the backend cannot serve this dtype here, if it cannot."""
+        return None
+
+    def is_current(self) -> bool:
+        """Whether it can serve another step."""
+        return True
+
+    def point_at(self, addresses: np.ndarray) -> None:
+        """Take up addresses. Each of the optimizer's parameters has a row: GRAD, PARAM and on."""
+        return
+
+    def begin(self, grads: list[Any], states: States) -> None:
+        """`grads` has all the optimizer's gradients."""
+        for column in self._passing:
+            self.allocate(column)
+
+    @abstractmethod
+    def run(self, sweep: Sweep, figures: Tensor) -> None: ...
+
+    def end(self) -> None:
+        for column in self._passing:  # as large as the parameters
+            self.work.pop(column, None)
+
+    def allocate(self, column: int) -> None:
+        dtype = self.pipeline.work[column].dtype
+        device = memory.home(self.device) if dtype == torch.float64 else self.device
+        self.work[column] = torch.empty(self.offsets[column][-1], dtype=dtype, device=device)
+
+    def work_of(self, column: int, row: int, rows: int = 1) -> Tensor:
+        """The work arrays of some rows that have one layout, stacked."""
+        layout = self.slots[row].layout.over(self.pipeline.work[column].axes)
+        size, stride = (rows, *layout.shape), (layout.numel, *layout.strides)
+        return self.work[column].as_strided(size, stride, self.offsets[column][row])

@@ -1,0 +1,1 @@
+"""The CPU backend: Numba compiles each stage, and torch's OpenMP threads run it."""

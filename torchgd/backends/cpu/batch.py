@@ -1,0 +1,131 @@
+"""Runs the CPU kernel on a table."""
+
+from concurrent.futures import Future, wait
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgd.backends.batch import States
+from torchgd.backends.cpu import kernel as job
+from torchgd.backends.cpu import native, threads
+from torchgd.backends.table import Launch, TableBatch
+from torchgd.backends.tiling import FIRST_TILE, TileSizes, Tiling
+from torchgd.compiler.code import select
+from torchgd.compiler.stages import Sweep
+
+TILES = TileSizes(elements=1 << 14, span=128, width=512)
+ELEMENTS_PER_THREAD = 1 << 14  # below this, a thread costs more than it saves
+BITES_PER_THREAD = 16  # each bite costs an atomic operation, which stalls the stream of stores
+MOST_THREADS = 1024
+
+
+class NumbaBatch(TableBatch):
+    name = "numba"
+
+    @classmethod
+    def obstacle(cls, dtype: torch.dtype) -> str | None:
+        if dtype == torch.float16:
+            triple, _, features = native.target()
+            if triple.startswith("x86") and "+f16c" not in features:
+                return "the processor that Numba compiles for has no float16 conversions"
+        return None
+
+    def tile_sizes(self, sweep: Sweep) -> TileSizes:
+        return TILES
+
+    def bind(self, sweep: Sweep, tiling: Tiling) -> Launch:
+        return Job(self, sweep, tiling).run
+
+    def bind_sum(self, partials: Tensor, position: int) -> Launch:
+        # torch's sum would depend on the number of threads, and NumPy's would warn of an overflow.
+        terms, cell = partials.numpy(), self.shares.numpy()[position, ...]
+        return lambda _: np.einsum("i->", terms, out=cell)
+
+    def begin(self, grads: list[Any], states: States) -> None:
+        super().begin(grads, states)
+        for position, option in self.numbers.tensors.items():
+            self.floats[position] = option.item()
+
+
+class Job:
+    """A compiled kernel, and the words that point it at a table."""
+
+    def __init__(self, batch: NumbaBatch, sweep: Sweep, tiling: Tiling) -> None:
+        if "numba" not in sweep.compiled:
+            compiled = job.compile_kernel(sweep.kernel_code, bool(sweep.along))
+            kept = len(select(sweep.kernel_code.prepare, "keep"))
+            sweep.compiled["numba"] = compiled.ctypes, compiled.address, kept
+        self._kernel, itself, kept = sweep.compiled["numba"]
+        self._tiling, rows = tiling, batch.rows
+        self._owners = np.arange(len(rows)).repeat(tiling.counts)
+        self._most_shares = min(max(tiling.elements // ELEMENTS_PER_THREAD, 1), MOST_THREADS)
+        self._arrays = {
+            job.ROWS: rows,
+            job.TILINGS: tiling.fields,
+            job.OWNERS: self._owners,
+            job.NUMBERS: batch.floats,
+            job.KEPT: np.zeros((len(rows), kept)),
+            job.HAS_BEGUN: batch.has_written if sweep in batch.pipeline.writes else np.zeros(1),
+        }
+        words = np.zeros(job.CURSORS + self._most_shares * job.CURSOR_GAP, np.int64)
+        self._words, self._address = words.data, words.ctypes.data
+        for word, array in self._arrays.items():
+            self._words[word] = array.ctypes.data
+        sizes = [job.ROW_COUNT, job.ROW_BYTES, job.TILES, job.KEPT_BYTES, job.SKIPS, job.ITSELF]
+        words[sizes] = (
+            len(rows),
+            rows.shape[1] * 8,
+            tiling.tiles,
+            kept * 8,
+            sweep.skip is not None,
+            itself,
+        )
+        self._team: tuple[int, threads.OpenMP | None] | None = None
+
+    def run(self, figures: Tensor) -> None:
+        words = self._words
+        team = 1 if self._most_shares == 1 else torch.get_num_threads(), threads.openmp
+        if team != self._team:
+            self._share_among(*team)
+        words[job.TICKET], words[job.FIGURES] = -1, figures.data_ptr()
+        if words[job.PARALLEL] or words[job.SHARES] == 1:
+            self._kernel(self._address)
+        else:
+            self._run_on_pool()
+
+    def _share_among(self, count: int, openmp: threads.OpenMP | None) -> None:
+        words, shares = self._words, min(count, self._most_shares)
+        order = self._arrays[job.ORDER] = self._tile_order(shares)
+        words[job.ORDER], words[job.SHARES] = order.ctypes.data, shares
+        words[job.BITE] = max(len(order) // (shares * BITES_PER_THREAD), 1)
+        # The whole team, however few have work: OpenMP would end the others, and start them again.
+        words[job.TEAM] = count
+        words[job.PARALLEL], words[job.THREAD_NUMBER] = openmp or (0, 0)
+        self._team = count, openmp
+
+    def _tile_order(self, shares: int) -> np.ndarray:
+        """The tiles of the first share, then those of the second, and so on.
+
+        A large tensor is cut about as torch's own operations cut it, so most of each part is still
+        in the cache of the thread that gets it.
+        """
+        tiles = np.arange(self._tiling.tiles)
+        if shares == 1:
+            return tiles
+        siblings = self._tiling.counts[self._owners]
+        in_tensor = (tiles - self._tiling.fields[self._owners, FIRST_TILE] + 0.5) / siblings
+        place = np.where(siblings >= shares, in_tensor, tiles / len(tiles))
+        return np.argsort((place * shares).astype(np.int16), kind="stable")
+
+    def _run_on_pool(self) -> None:
+        helpers: list[Future[None]] = []
+        try:
+            self._kernel(self._address)
+            for _ in range(self._words[job.SHARES] - 1):
+                helpers.append(threads.pool.submit(self._kernel, self._address))
+        finally:  # what has been prepared is finished, even after an interrupt
+            if self._words[job.TICKET] >= 0:
+                self._kernel(self._address)
+            wait([helper for helper in helpers if not helper.cancel()])

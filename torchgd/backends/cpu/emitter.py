@@ -1,0 +1,281 @@
+"""Code as LLVM instructions, for Numba to inline, vectorise and compile.
+
+Numba's own arithmetic would widen float32 and int32 at every literal, and it has no float16.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import inf
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from torchgd.backends.cpu.native import WORD, intrinsic
+from torchgd.backends.tiling import PERIOD_AND_STRIDE
+from torchgd.compiler.code import REDUCTIONS, Code, Instruction, select
+from torchgd.compiler.columns import GRAD, WORDS
+
+# Elements at a time: few enough squares to add up in float32, and to gather on the stack.
+BLOCK = 512
+NEUTRAL = {"sum": 0.0, "amax": -inf}
+
+DOUBLE = ir.DoubleType()
+TYPES = {
+    torch.float64: DOUBLE,
+    torch.float32: ir.FloatType(),
+    torch.float16: ir.HalfType(),
+    torch.int32: ir.IntType(32),
+    torch.int16: ir.IntType(16),
+    torch.bool: ir.IntType(1),
+}
+FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr", "where": "select"}
+FUNCTIONS = {"abs": "fabs"} | {name: name for name in ("sqrt", "floor", "pow", "exp", "log")}
+PREDICATES = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+
+def lower(code: Code, form: Callable[..., None]) -> Any:
+    """Return `run(row, beside, extra, kept, start, stop, cell)` in one of Emitter's forms."""
+
+    @intrinsic
+    def run(
+        _: Any, row: Any, beside: Any, extra: Any, kept: Any, start: Any, stop: Any, cell: Any
+    ) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+            if code:
+                form(Emitter(context, builder, code, *args[:4]), *args[4:])
+
+        return types.void(*[types.int64] * 7), emit
+
+    return run
+
+
+def gather(target: Any, source: Any, start: int, stop: int, period: int, stride: int) -> None:
+    """Lay out, for a range of elements, the values of an array that lacks one of their axes."""
+    done = 0
+    while start + done < stop:
+        outer, within = divmod(start + done, period)
+        if stride == 1:
+            count = min(period - within, stop - start - done)
+            value = source[outer]
+            for i in range(done, done + count):
+                target[i] = value
+        else:
+            within %= stride
+            count = min(stride - within, stop - start - done)
+            for i in range(count):
+                target[done + i] = source[outer * stride + within + i]
+        done += count
+
+
+class Emitter:
+    """`beside` is the group's numbers or the tiling; `extra` is the figures or a run's number."""
+
+    def __init__(
+        self, context: Any, builder: ir.IRBuilder, code: Code, *addresses: ir.Value
+    ) -> None:
+        self.context, self.builder, self.code = context, builder, code
+        self.row, self.beside, self.extra, self.kept = addresses
+        self.values: dict[int, ir.Value] = {}
+        self.running: dict[Instruction, ir.Value] = {}  # what lives from one element to the next
+        self.reductions = select(code, *REDUCTIONS)
+        # Read before any loop: LLVM cannot know that its stores leave the table alone.
+        self.addresses = {
+            i: self.word(self.row, i.detail[1] if i.op in REDUCTIONS else i.detail)
+            for i in select(code, "load", "store", *REDUCTIONS)
+        }
+        self.emit(per_element=False, index=WORD(0))
+
+    def once(self, *_: ir.Value) -> None:
+        """Code with no elements is done by now."""
+
+    def along(self, start: ir.Value, stop: ir.Value, cell: ir.Value) -> None:
+        """Sweep a range, and leave each reduction's result in one cell."""
+        builder = self.builder
+        totals = [self.variable(DOUBLE(NEUTRAL[i.op])) for i in self.reductions]
+        with self.blocks(start, stop) as block:
+            results = [self.variable(result) for result in self.reduce(*block, exact=False)]
+            pairs = zip(self.reductions, results, strict=True)
+            # Squaring in float32 is three times as fast, and enough unless it leaves that range.
+            for square in (builder.load(result) for i, result in pairs if _is_square(i)):
+                is_safe = builder.and_(*(builder.fcmp_ordered(*c) for c in _safe_range(square)))
+                with builder.if_then(builder.not_(is_safe), likely=False):
+                    for result, exact in zip(results, self.reduce(*block, exact=True), strict=True):
+                        builder.store(exact, result)
+            for instruction, total, result in zip(self.reductions, totals, results, strict=True):
+                self.accumulate(instruction, total, builder.load(result))
+        for instruction, total in zip(self.reductions, totals, strict=True):
+            builder.store(
+                builder.load(total), self.pointer(self.addresses[instruction], DOUBLE, cell)
+            )
+
+    def across(self, start: ir.Value, stop: ir.Value, cell: ir.Value) -> None:
+        """Sweep a range, and reduce each element into a cell of its own."""
+        builder, [instruction] = self.builder, self.reductions
+        is_first, shift = builder.icmp_signed("==", self.extra, WORD(0)), builder.sub(cell, start)
+        with self.blocks(start, stop) as block, self.elements(*block) as index:
+            total = self.pointer(self.addresses[instruction], DOUBLE, builder.add(index, shift))
+            before = builder.select(is_first, DOUBLE(NEUTRAL[instruction.op]), builder.load(total))
+            builder.store(self.join(instruction, before, self.term(instruction, DOUBLE)), total)
+
+    @contextmanager
+    def blocks(self, start: ir.Value, stop: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
+        builder, gathers = self.builder, select(self.code, "gather")
+        if not (gathers or self.reductions):
+            yield start, stop
+            return
+        with cgutils.for_range_slice(builder, start, stop, WORD(BLOCK)) as (first, _):
+            end = builder.add(first, WORD(BLOCK))
+            end = builder.select(builder.icmp_signed("<", end, stop), end, stop)
+            for instruction in gathers:
+                self.gather(instruction, first, end)
+            yield first, end
+
+    def gather(self, instruction: Instruction, start: ir.Value, stop: ir.Value) -> None:
+        builder, element, (column, axis) = (
+            self.builder,
+            TYPES[instruction.dtype],
+            instruction.detail,
+        )
+        buffer = cgutils.alloca_once(builder, element, BLOCK)
+        source = builder.inttoptr(self.word(self.row, column), element.as_pointer())
+        geometry = [self.word(self.beside, PERIOD_AND_STRIDE[axis] + i) for i in range(2)]
+        array = types.CPointer(types.float64 if element == DOUBLE else types.float32)
+        signature = types.void(array, array, *[types.int64] * 4)
+        arguments = [buffer, source, start, stop, *geometry]
+        self.context.compile_internal(builder, gather, signature, arguments)
+        self.running[instruction] = builder.gep(buffer, [builder.neg(start)])
+
+    def reduce(self, start: ir.Value, stop: ir.Value, exact: bool) -> list[ir.Value]:
+        kinds = [ir.FloatType() if _is_square(i) and not exact else DOUBLE for i in self.reductions]
+        pairs = list(zip(self.reductions, kinds, strict=True))
+        totals = [self.variable(kind(NEUTRAL[i.op])) for i, kind in pairs]
+        with self.elements(start, stop):
+            for (instruction, kind), total in zip(pairs, totals, strict=True):
+                self.accumulate(instruction, total, self.term(instruction, kind))
+        return [self.cast(self.builder.load(total), DOUBLE) for total in totals]
+
+    @contextmanager
+    def elements(self, start: ir.Value, stop: ir.Value) -> Iterator[ir.Value]:
+        builder = self.builder
+        for instruction in select(self.code, "ramp"):
+            first, rise = (self.values[arg] for arg in instruction.args)
+            height = builder.add(first, builder.mul(rise, builder.trunc(start, rise.type)))
+            self.running[instruction] = self.variable(height)
+        with cgutils.for_range_slice(builder, start, stop, WORD(1)) as (index, _):
+            self.emit(per_element=True, index=index)
+            yield index
+
+    def term(self, reduction: Instruction, kind: ir.Type) -> ir.Value:
+        first, *rest = (self.cast(self.values[arg], kind) for arg in reduction.args)
+        return self.builder.fmul(first, *rest, flags=["contract"]) if rest else first
+
+    def accumulate(self, reduction: Instruction, total: ir.Value, term: ir.Value) -> None:
+        self.builder.store(self.join(reduction, self.builder.load(total), term), total)
+
+    def join(self, reduction: Instruction, a: ir.Value, b: ir.Value) -> ir.Value:
+        if reduction.op == "amax":
+            return self.function("maximum", [a, b])
+        return self.builder.fadd(a, b, flags=["reassoc", "contract"])
+
+    def emit(self, per_element: bool, index: ir.Value) -> None:
+        for position, instruction in enumerate(self.code):
+            if instruction.per_element == per_element and instruction.op not in REDUCTIONS:
+                args = [self.values[arg] for arg in instruction.args]
+                self.values[position] = self.instruction(instruction, args, index)
+
+    def variable(self, initial: ir.Value) -> ir.Value:
+        return cgutils.alloca_once_value(self.builder, initial)
+
+    def pointer(self, address: ir.Value, element: ir.Type, index: ir.Value) -> ir.Value:
+        array = self.builder.inttoptr(address, element.as_pointer())
+        return self.builder.gep(array, [index], inbounds=True)
+
+    def word(self, address: ir.Value, position: int) -> ir.Value:
+        return self.builder.load(self.pointer(address, WORD, WORD(position)))
+
+    def instruction(self, instruction: Instruction, args: list[ir.Value], index: ir.Value) -> Any:
+        builder, result = self.builder, TYPES[instruction.dtype]
+        op, detail = instruction.op, instruction.detail
+        match op:
+            case "constant":
+                return result(detail)
+            case "number" | "figure":
+                array = self.beside if op == "number" else self.extra
+                return builder.load(self.pointer(array, DOUBLE, WORD(detail)))
+            case "keep" | "coefficient":
+                cell = self.pointer(builder.add(self.kept, WORD(8 * detail)), result, WORD(0))
+                return builder.store(args[0], cell) if args else builder.load(cell)
+            case "field":
+                return self.cast(self.word(self.row, detail), result)
+            case "word":
+                return self.gradient_word(*detail)
+            case "ramp":
+                height = builder.load(self.running[instruction])
+                builder.store(builder.add(height, args[1]), self.running[instruction])
+                return height
+            case "gather":
+                return builder.load(builder.gep(self.running[instruction], [index]))
+            case "load" | "store":
+                cell = self.pointer(self.addresses[instruction], result, index)
+                return builder.store(args[0], cell) if args else builder.load(cell)
+            case "broadcast":
+                return args[0]
+            case "bitcast":
+                return builder.bitcast(args[0], result)
+            case "cast":
+                return self.cast(args[0], result)
+        return self.arithmetic(op, args)
+
+    def gradient_word(self, k: int, count: int) -> ir.Value:
+        builder, words, short = self.builder, self.word(self.row, WORDS), ir.IntType(16)
+        index = builder.mul(builder.or_(builder.udiv(words, WORD(count)), WORD(1)), WORD(k))
+        word = self.variable(short(0))
+        with builder.if_then(builder.icmp_signed("<", index, words)):
+            builder.store(builder.load(self.pointer(self.word(self.row, GRAD), short, index)), word)
+        return builder.sext(builder.load(word), ir.IntType(32))
+
+    def function(self, name: str, args: list[ir.Value]) -> ir.Value:
+        kind = args[0].type
+        signature = ir.FunctionType(kind, [kind] * len(args))
+        return self.builder.call(
+            self.builder.module.declare_intrinsic(f"llvm.{name}", [kind], signature), args
+        )
+
+    def arithmetic(self, op: str, args: list[ir.Value]) -> ir.Value:
+        builder, operand = self.builder, args[-1].type
+        is_integer = isinstance(operand, ir.IntType)
+        if op in PREDICATES:
+            is_true_for_nan = op == "ne"
+            floating = builder.fcmp_unordered if is_true_for_nan else builder.fcmp_ordered
+            return (builder.icmp_signed if is_integer else floating)(PREDICATES[op], *args)
+        if op in FUNCTIONS:
+            return self.function(FUNCTIONS[op], args)
+        if op in FLOAT_OPS and not is_integer:
+            return getattr(builder, FLOAT_OPS[op])(*args)
+        return getattr(builder, INTEGER_OPS.get(op, op))(*args)
+
+    def cast(self, value: ir.Value, target: ir.Type) -> ir.Value:
+        builder, source = self.builder, value.type
+        if target == source:
+            return value
+        if isinstance(source, ir.IntType) and isinstance(target, ir.IntType):
+            return (builder.sext if source.width < target.width else builder.trunc)(value, target)
+        if isinstance(source, ir.IntType):
+            return (builder.uitofp if source.width == 1 else builder.sitofp)(value, target)
+        if isinstance(target, ir.IntType):
+            return builder.fptosi(value, target)
+        by_width = [ir.HalfType(), ir.FloatType(), DOUBLE]
+        widens = by_width.index(source) < by_width.index(target)
+        return (builder.fpext if widens else builder.fptrunc)(value, target)
+
+
+def _is_square(reduction: Instruction) -> bool:
+    return len(reduction.args) == 2 and reduction.args[0] == reduction.args[1]
+
+
+def _safe_range(square: ir.Value) -> list[tuple[str, ir.Value, ir.Value]]:
+    return [(">", square, DOUBLE(1e-20)), ("<", square, DOUBLE(inf))]

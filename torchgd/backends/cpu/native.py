@@ -1,0 +1,96 @@
+"""Machine-level helpers for Numba functions, and their compilation through the disk cache."""
+
+import hashlib
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import extending, types
+from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
+
+intrinsic: Any = extending.intrinsic  # its type stubs keep the context argument in the signature
+
+WORD = ir.IntType(64)
+
+
+@intrinsic
+def words(_: Any, address: Any) -> Any:
+    """The int64 array at an address."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.inttoptr(args[0], WORD.as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), emit
+
+
+@intrinsic
+def take_next(_: Any, counters: Any, position: Any, amount: Any) -> Any:
+    """Atomically add to a counter and return what it held."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
+
+    return types.int64(counters, types.int64, types.int64), emit
+
+
+def _caller(result: ir.IntType) -> Any:
+    @intrinsic
+    def call(_: Any, function: Any, *arguments: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+            given = [builder.extract_value(args[1], i) for i in range(len(arguments))]
+            kind = ir.FunctionType(result, [WORD] * len(given))
+            returned = builder.call(builder.inttoptr(args[0], kind.as_pointer()), given)
+            return builder.sext(returned, WORD)
+
+        packed = types.StarArgTuple.from_types([types.int64] * len(arguments))
+        return types.int64(types.int64, packed), emit
+
+    return call
+
+
+# Call the C function at an address with integers or pointers. It returns a word, or an int.
+call, call_for_int = _caller(WORD), _caller(ir.IntType(32))
+
+
+def target() -> tuple[str, str, str]:
+    """The triple, processor and features that Numba compiles for, which need not be the host's."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+def specialise(function: Any, depends_on: object = None, **bound: Any) -> FunctionType:
+    """A copy of the function with other globals.
+
+    Numba's disk cache knows a function by its name and its file, so the name carries the rest.
+    """
+    clone = FunctionType(function.__code__, function.__globals__ | bound)
+    digest = hashlib.sha256(repr((depends_on, target(), _sources())).encode())
+    clone.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:32]}"
+    return clone
+
+
+def compile_function(function: FunctionType) -> Any:
+    """Compile `void function(int64)`. A damaged or read-only cache costs only time."""
+
+    def build(cached: bool) -> Any:
+        return numba.cfunc("void(int64)", error_model="numpy", cache=cached)(function)
+
+    with suppress(Exception):
+        return build(cached=True)
+    with suppress(Exception):
+        FunctionCache(function).flush()
+        return build(cached=True)
+    return build(cached=False)
+
+
+@cache
+def _sources() -> str:
+    """A digest of the files whose code or constants end up in compiled functions."""
+    package = Path(__file__).parents[2]
+    names = ("backends/cpu/emitter", "backends/cpu/native", "backends/tiling", "compiler/columns")
+    text = b"".join((package / f"{name}.py").read_bytes() for name in names)
+    return hashlib.sha256(text).hexdigest()

@@ -1,0 +1,1 @@
+"""The GPU backend: Triton compiles each stage."""

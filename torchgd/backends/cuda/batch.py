@@ -1,0 +1,107 @@
+"""Runs the GPU kernels on a table, with no wait for the device."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgd import compat
+from torchgd.backends import memory
+from torchgd.backends.batch import States
+from torchgd.backends.cuda import kernel as kernels
+from torchgd.backends.cuda import launch
+from torchgd.backends.table import Launch, TableBatch
+from torchgd.backends.tiling import TileSizes, Tiling
+from torchgd.compiler.stages import Pipeline, Sweep
+
+if TYPE_CHECKING:
+    from torchgd.runtime.numbers import Numbers
+    from torchgd.runtime.slot import Slot
+
+
+class TritonBatch(TableBatch):
+    """It belongs to one stream, and if made during a graph's capture, to that graph.
+
+    It also serves CPU tensors, under Triton's interpreter.
+    """
+
+    name = "triton"
+
+    def __init__(
+        self, slots: list["Slot"], pipeline: Pipeline, numbers: "Numbers", shares: Tensor
+    ) -> None:
+        self._guard = _guard(device := slots[0].param.device)
+        self._is_captured = memory.is_capturing()
+        cells = len(slots) * pipeline.width
+        self._table = torch.empty(cells + len(numbers.floats), dtype=torch.int64, device=device)
+        self._floats = self._table[cells:].view(torch.float64)
+        with self._guard:
+            self._place = launch.place()
+            super().__init__(slots, pipeline, numbers, shares)
+
+    @classmethod
+    def try_on(cls, device: torch.device) -> None:
+        values = torch.arange(launch.THREADS, dtype=torch.float32, device=device)
+        squares = values * values
+        with _guard(device):
+            run = launch.bind(kernels.trial, {"BLOCK": launch.THREADS})
+            if memory.is_capturing():  # nothing runs now, so nothing can be checked
+                return
+            run(1, launch.place()[1], memory.upload(np.array([squares.data_ptr()]), device))
+        if not torch.equal(squares, values):
+            raise ArithmeticError("a trial kernel gives wrong results")
+
+    def is_current(self) -> bool:
+        with self._guard:
+            return not self._is_captured and launch.place() == self._place
+
+    def tile_sizes(self, sweep: Sweep) -> TileSizes:
+        return launch.tile_sizes(sweep)
+
+    def bind(self, sweep: Sweep, tiling: Tiling) -> Launch:
+        (device, stream), table, count = self._place, self._table, len(self.slots)
+        if (key := ("triton", device)) not in sweep.compiled:
+            found = launch.kernels_for(sweep, self.pipeline.width).items()
+            sweep.compiled[key] = [launch.bind(*pair) for pair in found], launch.kept_width(sweep)
+        (*prepares, run), kept_width = sweep.compiled[key]
+        kept = table.new_empty((count, kept_width), dtype=torch.float64)
+        fields = memory.upload(np.append(tiling.fields, tiling.ends), self.device)
+        # On the device, since a large model has more tiles than the host should write out.
+        tiles = torch.arange(tiling.tiles, device=self.device)
+        owners = torch.searchsorted(fields[-count:], tiles, right=True, out_int32=True)
+        blocks = -(-count // launch.THREADS)
+
+        def launch_both(figures: Tensor) -> None:
+            for prepare in prepares:
+                prepare(blocks, stream, table, figures, kept, count)
+            run(tiling.tiles, stream, table, fields, owners, kept)
+
+        return launch_both
+
+    def bind_sum(self, partials: Tensor, position: int) -> Launch:
+        cell = self.shares[position]
+        return lambda _: torch.sum(partials, 0, out=cell)
+
+    def begin(self, grads: list[Any], states: States) -> None:
+        super().begin(grads, states)
+        on_device = {}
+        for position, option in self.numbers.tensors.items():
+            if option.device.type == self.device.type:
+                on_device[position] = option.detach().reshape(())
+            else:
+                self.floats[position], self.is_changed = option.item(), True
+        if self.is_changed:
+            memory.upload(self.buffer, self.device, into=self._table)
+            self.is_changed = False
+        if on_device:
+            compat.copy_all([self._floats[p] for p in on_device], list(on_device.values()))
+
+    def run(self, sweep: Sweep, figures: Tensor) -> None:
+        self.has_written[0] = sweep in self.pipeline.writes
+        with self._guard:
+            super().run(sweep, figures)
+
+
+def _guard(device: torch.device) -> torch.cuda.device:
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)

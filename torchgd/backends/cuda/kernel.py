@@ -1,0 +1,177 @@
+"""The GPU kernels: one prepares every tensor, and two sweep every tile."""
+
+import triton
+import triton.language as tl
+
+from torchgd.backends import tiling
+from torchgd.compiler import columns
+
+GROUP, GRAD = tl.constexpr(columns.GROUP), tl.constexpr(columns.GRAD)
+FIELDS, FIRST_TILE = tl.constexpr(tiling.FIELDS), tl.constexpr(tiling.FIRST_TILE)
+LENGTH, INNER = tl.constexpr(tiling.LENGTH), tl.constexpr(tiling.INNER)
+OUTPUTS, SEGMENTS = tl.constexpr(tiling.OUTPUTS), tl.constexpr(tiling.SEGMENTS)
+SPAN, WIDTH = tl.constexpr(tiling.SPAN), tl.constexpr(tiling.WIDTH)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def prepare(
+    rows: tl.tensor,
+    figures: tl.tensor,
+    kept: tl.tensor,
+    row_count: tl.tensor,
+    CODE: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
+    KEPT_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One thread a tensor: step counters advance here, so that nothing races in the sweep."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, mask = rows + index * ROW_WIDTH, index < row_count
+    numbers = (rows + row_count.to(tl.int64) * ROW_WIDTH).to(tl.pointer_type(tl.float64))
+    numbers += tl.load(row + GROUP, mask=mask, other=0)
+    CODE(row, numbers, figures, kept + index * KEPT_WIDTH, 0, index, mask)
+
+
+@triton.jit
+def sweep(
+    rows: tl.tensor,
+    tilings: tl.tensor,
+    owners: tl.tensor,
+    kept: tl.tensor,
+    WHOLE: tl.constexpr,
+    MASKED: tl.constexpr,
+    COLUMNS: tl.constexpr,  # for each column, whether the code touches its elements
+    ROW_WIDTH: tl.constexpr,
+    KEPT_WIDTH: tl.constexpr,
+    SKIPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    """Contiguous tiles, for code that writes or that reduces whole tensors."""
+    tile = tl.program_id(0)
+    index = tl.load(owners + tile).to(tl.int64)
+    row, fields, kept = (
+        rows + index * ROW_WIDTH,
+        tilings + index * FIELDS,
+        kept + index * KEPT_WIDTH,
+    )
+    segment = tile - tl.load(fields + FIRST_TILE)
+    start = segment * BLOCK
+    left = tl.load(fields + LENGTH) - start
+    addresses = tl.zeros((), tl.int64)
+    for column in tl.static_range(GRAD, ROW_WIDTH):
+        if COLUMNS[column]:
+            addresses |= tl.load(row + column)
+    if SKIPS:
+        left = tl.where(tl.load(kept.to(tl.pointer_type(tl.int32))) == 0, left, 0)
+    # 128-bit accesses need a whole block and aligned addresses; DDP's views have neither.
+    if (left >= BLOCK) & ((addresses & 15) == 0):
+        WHOLE(row, fields, segment, kept, start, tl.arange(0, BLOCK), 0)
+    else:
+        # In rows, neighbouring threads get neighbouring elements without a shuffle.
+        lanes = tl.arange(0, PIECE // 128)[:, None] * 128 + tl.arange(0, 128)[None, :]
+        if PIECE == BLOCK:
+            MASKED(row, fields, segment, kept, start, lanes, lanes < left)
+        else:  # a piece at a time, or this rare path would set the number of registers
+            for first in range(0, BLOCK, PIECE):
+                MASKED(row, fields, segment, kept, start + first, lanes, lanes < left - first)
+
+
+@triton.jit
+def sweep_along_axis(
+    rows: tl.tensor,
+    tilings: tl.tensor,
+    owners: tl.tensor,
+    kept: tl.tensor,
+    TERMS: tl.constexpr,
+    PARTIALS: tl.constexpr,
+    IS_AMAX: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
+    KEPT_WIDTH: tl.constexpr,
+) -> None:
+    """Tiles of one reduction along an axis. Neighbouring threads read neighbouring elements."""
+    tile = tl.program_id(0)
+    index = tl.load(owners + tile).to(tl.int64)
+    row, fields, kept = (
+        rows + index * ROW_WIDTH,
+        tilings + index * FIELDS,
+        kept + index * KEPT_WIDTH,
+    )
+    partials = tl.load(row + PARTIALS).to(tl.pointer_type(tl.float64))
+    place = tile - tl.load(fields + FIRST_TILE)
+    if (tl.load(fields + INNER) == 1) & (tl.load(fields + LENGTH) >= 32):
+        reduce_tile(row, fields, kept, partials, place, TERMS, IS_AMAX, 1, 512)
+    else:
+        reduce_tile(row, fields, kept, partials, place, TERMS, IS_AMAX, 128, 4)
+
+
+@triton.jit
+def reduce_tile(
+    row: tl.tensor,
+    fields: tl.tensor,
+    kept: tl.tensor,
+    partials: tl.tensor,
+    place: tl.tensor,
+    TERMS: tl.constexpr,
+    IS_AMAX: tl.constexpr,
+    OUTPUT_LANES: tl.constexpr,
+    TERM_LANES: tl.constexpr,
+) -> None:
+    length, inner, outputs = (
+        tl.load(fields + LENGTH),
+        tl.load(fields + INNER),
+        tl.load(fields + OUTPUTS),
+    )
+    segments, span, width = (
+        tl.load(fields + SEGMENTS),
+        tl.load(fields + SPAN),
+        tl.load(fields + WIDTH),
+    )
+    segment, first = place % segments, place // segments * width
+    high, last = tl.minimum((segment + 1) * span, length), tl.minimum(first + width, outputs)
+    neutral: tl.constexpr = float("-inf") if IS_AMAX else 0.0
+    while first < last:
+        output = first + tl.arange(0, OUTPUT_LANES)
+        start = output // inner * length * inner + output % inner
+        total = tl.full((TERM_LANES, OUTPUT_LANES), neutral, tl.float64)
+        low = segment * span
+        while low < high:
+            k = low + tl.arange(0, TERM_LANES)
+            mask = (k < high)[:, None] & (output < last)[None, :]
+            lanes = start[None, :] + k[:, None] * inner
+            terms = tl.where(
+                mask, TERMS(row, fields, 0, kept, tl.zeros_like(low), lanes, mask), neutral
+            )
+            total = (
+                tl.where((total > terms) | (total != total), total, terms)
+                if IS_AMAX
+                else total + terms
+            )
+            low += TERM_LANES
+        result = largest(total, 0) if IS_AMAX else tl.sum(total, 0)
+        tl.store(partials + segment * outputs + output, result, mask=output < last)
+        first += OUTPUT_LANES
+
+
+@triton.jit
+def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Triton's own maximum ignores NaN."""
+    return tl.max(tl.where(x != x, 0, x), axis) + tl.sum(tl.where(x != x, x, 0), axis)
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """`pow` from functions that Triton's interpreter has too."""
+    magnitude = tl.exp(exponent * tl.log(tl.abs(base)))
+    is_odd = tl.floor(exponent * 0.5) * 2 != exponent
+    if_negative = tl.where(is_odd, -magnitude, magnitude)
+    if_negative = tl.where(tl.floor(exponent) == exponent, if_negative, float("nan"))
+    result = tl.where(base < 0, if_negative, magnitude)
+    return tl.where((exponent == 0) | (base == 1), 1.0, result)
+
+
+@triton.jit
+def trial(rows: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Takes roots through an address, as the other kernels do all their work."""
+    values = tl.load(rows).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
+    tl.store(values, tl.sqrt_rn(tl.load(values)))

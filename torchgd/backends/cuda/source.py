@@ -1,0 +1,120 @@
+"""Code as a Triton function."""
+
+import hashlib
+import linecache
+import math
+from functools import cache
+from typing import Any, Literal, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+
+from torchgd.backends.cuda.kernel import largest, power
+from torchgd.backends.tiling import PERIOD_AND_STRIDE
+from torchgd.compiler.code import REDUCTIONS, Code, Instruction
+from torchgd.compiler.columns import GRAD, WORDS
+
+# A lane is a tensor, an element of a whole and aligned block, or an element of any other block.
+# With "terms", it is that last, and the function returns what its reduction would reduce.
+Lanes: TypeAlias = Literal["tensors", "whole", "masked", "terms"]
+
+# `beside` is the group's numbers or the tiling; `extra` is the figures or the tile's segment.
+HEADER = "def run(row, beside, extra, kept, start, lanes, mask):"
+
+INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "shl": "<<", "shr": ">>"},
+    **{"and": "&", "or": "|", "xor": "^"},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
+}
+# Every value spans the lanes, because the interpreter mistypes a comparison that it broadcasts.
+TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in INFIX.items()} | {
+    "constant": "tl.full(lanes.shape, {detail}, {dtype})",
+    "figure": "tl.broadcast_to(tl.load(extra + {detail}), lanes.shape)",
+    "number": "tl.load(beside + {detail}{masked})",
+    "field": "tl.load(row + {detail}{masked}).to({dtype})",
+    "keep": "tl.store({kept}, {0}{mask})",
+    "coefficient": "tl.broadcast_to(tl.load({kept}), lanes.shape)",
+    "ramp": "{0} + {1} * (start.to({dtype}) + lanes.to({dtype}))",
+    "load": "tl.load({pointer}{masked})",
+    "store": "tl.store({pointer}, {0}{mask})",
+    "broadcast": "{0}",
+    "cast": "{0}.to({dtype})",
+    "bitcast": "{0}.to({dtype}, bitcast=True)",
+    "where": "tl.where({0}, {1}, {2})",
+    "neg": "{0} * -1",  # Triton's -x is 0 - x, which loses the sign of zero
+    "abs": "tl.abs({0})",
+    "floor": "tl.floor({0})",
+    "sqrt": "tl.sqrt({0})",
+    "exp": "tl.exp({0}.to(tl.float64)).to({dtype})",
+    "log": "tl.log({0}.to(tl.float64)).to({dtype})",
+    "pow": "power({0}.to(tl.float64), {1}.to(tl.float64)).to({dtype})",
+}
+# In float32 Triton's plain forms are approximations.
+FLOAT32_TEMPLATES = TEMPLATES | {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
+
+ADDRESS = "tl.load(row + {detail}).to(tl.pointer_type({dtype}))"
+POINTERS = {
+    "tensors": "tl.load(row + {detail}{masked}).to(tl.pointer_type({dtype}))",
+    "whole": f"tl.multiple_of({ADDRESS}, 16) + start + lanes",
+    "masked": f"{ADDRESS} + start + lanes",
+    "terms": f"{ADDRESS} + lanes",
+}
+
+
+@cache
+def lower(code: Code, lanes: Lanes) -> Any:
+    lines = [_line(position, instruction, lanes) for position, instruction in enumerate(code)]
+    source = "\n    ".join([HEADER, *lines])
+    name = f"run_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    source = source.replace("run", name, 1) + "\n"
+    # Triton compiles a function from its text, which it looks up as a traceback would.
+    filename = f"<torchgd {name}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace: dict[str, Any] = {"__name__": __name__, "tl": tl, "power": power, "largest": largest}
+    exec(compile(source, filename, "exec"), namespace)
+    return triton.jit(namespace[name])
+
+
+def _line(position: int, instruction: Instruction, lanes: Lanes) -> str:
+    op, dtype, args, detail, _ = instruction
+    names = [f"v{arg}" for arg in args]
+    mask = "" if lanes == "whole" else ", mask=mask"
+    kind = "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
+    fields = {"dtype": kind, "mask": mask, "masked": mask and f"{mask}, other=0"}
+    if op in REDUCTIONS:
+        return _reduction(op, names, detail[1], lanes)
+    if op == "gather":
+        return f"v{position} = tl.load({_gathered(*detail, kind)}{fields['masked']})"
+    if op == "word":
+        return f"v{position} = {_gradient_word(*detail)}"
+    fields["detail"] = repr(detail) if math.isfinite(detail or 0) else f"float('{detail}')"
+    fields["pointer"] = POINTERS[lanes].format(**fields)
+    fields["kept"] = f"(kept + {detail}).to(tl.pointer_type({kind}))"
+    expression = (FLOAT32_TEMPLATES if dtype == torch.float32 else TEMPLATES)[op].format(
+        *names, **fields
+    )
+    return expression if op in ("store", "keep") else f"v{position} = {expression}"
+
+
+def _reduction(op: str, factors: list[str], column: int, lanes: Lanes) -> str:
+    terms = " * ".join(f"{factor}.to(tl.float64)" for factor in factors)
+    if lanes == "terms":
+        return f"return {terms}"
+    function, neutral = ("tl.sum", "0.0") if op == "sum" else ("largest", "float('-inf')")
+    terms = terms if lanes == "whole" else f"tl.where(mask, {terms}, {neutral})"
+    cell = ADDRESS.format(detail=column, dtype="tl.float64")
+    return f"tl.store({cell} + extra, {function}({terms}, None))"
+
+
+def _gathered(column: int, axis: int, kind: str) -> str:
+    period, stride = (f"tl.load(beside + {PERIOD_AND_STRIDE[axis] + i})" for i in range(2))
+    index = f"(start + lanes) // {period} * {stride} + (start + lanes) % {stride}"
+    return f"{ADDRESS.format(detail=column, dtype=kind)} + {index}"
+
+
+def _gradient_word(k: int, count: int) -> str:
+    words, address = (f"tl.load(row + {column}, mask=mask, other=0)" for column in (WORDS, GRAD))
+    index = f"({words} // {count} | 1) * {k}"
+    pointer = f"{address}.to(tl.pointer_type(tl.int16)) + {index}"
+    return f"tl.load({pointer}, mask={index} < {words}, other=0).to(tl.int32)"

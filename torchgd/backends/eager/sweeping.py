@@ -1,0 +1,188 @@
+"""The part of an eager sweep that goes over elements."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchgd import compat
+from torchgd.backends import memory
+from torchgd.backends.eager import pieces, sparse
+from torchgd.backends.eager.calls import Calls, Extent, Row, view_as
+from torchgd.backends.eager.pieces import Pack, Piece, as_real
+from torchgd.backends.eager.scalars import Scalars, is_readable
+from torchgd.backends.memory import Layout
+from torchgd.compiler.code import REDUCTIONS, Instruction, select
+from torchgd.compiler.columns import GRAD, PARAM
+from torchgd.compiler.stages import Sweep
+from torchgd.language.domains import COLUMNS, ELEMENT, ROWS
+
+if TYPE_CHECKING:
+    from torchgd.backends.eager.batch import EagerBatch
+
+# On a device, more sets of coefficients than this are served faster by joining the tensors.
+MOST_COHORTS = 4
+
+
+class Pass:
+    """One sweep of one step. Each of `kept` is one number, or has one for each parameter."""
+
+    def __init__(
+        self, batch: "EagerBatch", sweep: Sweep, kept: list[Tensor], skip: Tensor | None
+    ) -> None:
+        self._batch, self._sweep, self._kept, self._skip = batch, sweep, kept, skip
+        self._code = code = sweep.code.sweep
+        self._columns = {i.detail for i in select(code, "load", "store")}
+        self._columns |= {i.detail[0] for i in select(code, "gather")}
+        self._has_ramp = bool(select(code, "ramp"))
+        is_wide = any(i.per_element and i.dtype == torch.float64 for i in code)
+        self._device = memory.home(batch.device) if is_wide else batch.device
+        self._limit = pieces.CPU_PORTION if self._device.type == "cpu" else pieces.DEVICE_PORTION
+        slot = batch.slots[0]
+        self._may_flatten = sweep.axes == ELEMENT and not (
+            sweep.along or select(code, "gather") or slot.differentiable or slot.sparse
+        )
+        # For each reduction, its results so far and the row that each belongs to.
+        self._partials = defaultdict[Instruction, list[tuple[int, Tensor]]](list)
+
+    def run(self) -> None:
+        cohorts = self._cohorts()
+        calls = [self._calls(partial(_entry, cohort[0])) for cohort in cohorts[:1]]
+        takes_lists = len(cohorts) <= MOST_COHORTS and calls[0].takes_lists and self._skip is None
+        if self._may_flatten and not takes_lists and self._batch.device.type != "cpu":
+            cohorts, calls = [[owner] for owner in self._run_packed()], []
+        for cohort in cohorts:
+            self._run_cohort(
+                cohort, calls.pop() if calls else self._calls(partial(_entry, cohort[0]))
+            )
+        for reduction, partials in self._partials.items():
+            self._finish(reduction, partials)
+
+    def _cohorts(self) -> list[list[int]]:
+        """The rows, grouped by their coefficients."""
+        rows, vectors = range(len(self._batch.slots)), [k for k in self._kept if k.dim()]
+        if self._batch.slots[0].sparse or not all(map(is_readable, vectors)):
+            return [[row] for row in rows]
+        cohorts = defaultdict[Any, list[int]](list)
+        for row, *coefficients in zip(rows, *map(Tensor.tolist, vectors), strict=True):
+            cohorts[*coefficients].append(row)
+        return list(cohorts.values())
+
+    def _calls(self, coefficient: Callable[[Tensor], Tensor]) -> Calls:
+        scalars = Scalars(self._code, lambda i: coefficient(self._kept[i.detail]))
+        return Calls(scalars, in_place=self._skip is None)
+
+    def _run_cohort(self, rows: list[int], calls: Calls) -> None:
+        if self._batch.slots[0].sparse:
+            self._run_sparse(self._piece(rows[0]), calls)
+            return
+        for portion in self._portions(rows):
+            self._apply(calls, portion)
+
+    def _portions(self, rows: list[int]) -> Iterator[list[Piece]]:
+        together = []
+        for piece in map(self._piece, rows):
+            if not (self._may_flatten and all(map(memory.is_plain, piece.row.values()))):
+                yield [piece]
+            elif self._has_ramp or self._batch.slots[piece.owner].count > self._limit:
+                together.append(self._flattened(piece) or piece)
+            else:
+                together.append(piece)
+        yield from pieces.portions(together, self._limit)
+
+    def _run_sparse(self, piece: Piece, calls: Calls) -> None:
+        def apply(rows: list[Row]) -> None:
+            [row] = rows
+            if self._batch.program.formats.is_complex:
+                row = {column: as_real(tensor) for column, tensor in row.items()}
+            self._apply(calls, [Piece(piece.owner, row, tuple(row[GRAD].shape))])
+
+        row = {column: self._batch.tensors[column][piece.owner] for column in {GRAD, *piece.row}}
+        if self._sweep in self._batch.pipeline.writes:
+            entries = enumerate(self._batch.program.entries, PARAM + 1)
+            moving = [column for column, entry in entries if entry.follows_gradient]
+            sparse.update(row, moving, calls.is_linear, apply)
+        else:
+            apply([{GRAD: sparse.values(row[GRAD])}])
+
+    def _run_packed(self) -> list[int]:
+        """Return the rows that cannot be packed."""
+        flat = [self._flattened(self._piece(row)) for row in range(len(self._batch.slots))]
+        for portion in pieces.portions(filter(None, flat), self._limit):
+            pack = Pack(portion, self._device)
+            calls = self._calls(pack.spread)
+            row = {column: tensor.to(self._device) for column, tensor in pack.row.items()}
+            outputs = calls.run([row], [pack.extent(self._has_ramp)])
+            for effect, [values] in zip(calls.effects, outputs, strict=True):
+                if effect.op == "store":
+                    pack.scatter(effect.detail, self._unless_skipped(row[effect.detail], values))
+                elif effect.detail[0] in self._batch.pipeline.shares:
+                    self._partials[effect].append((0, pieces.reduce(effect.op, values, None)))
+                else:
+                    owners = (piece.owner for piece in portion)
+                    self._partials[effect] += zip(
+                        owners, pack.reduce(effect.op, values), strict=True
+                    )
+        return [row for row, piece in enumerate(flat) if piece is None]
+
+    def _piece(self, owner: int) -> Piece:
+        batch, row = self._batch, {}
+        for column in self._columns:
+            is_work = column in batch.work
+            row[column] = (
+                batch.work_of(column, owner)[0] if is_work else batch.tensors[column][owner]
+            )
+        shape = batch.slots[owner].layout.over(self._sweep.axes).shape
+        if batch.program.formats.is_complex and self._sweep.axes and not batch.slots[0].sparse:
+            row, shape = {column: as_real(tensor) for column, tensor in row.items()}, (*shape, 2)
+        return Piece(owner, row, shape)
+
+    def _flattened(self, piece: Piece) -> Piece | None:
+        shape, strides = layout = self._batch.slots[piece.owner].layout
+        if self._batch.program.formats.is_complex:
+            layout = Layout((*shape, 2), (*(2 * stride for stride in strides), 1))
+        return pieces.flattened(piece, layout)
+
+    def _apply(self, calls: Calls, portion: list[Piece]) -> None:
+        rows = [piece.row for piece in portion]
+        if memory.home(self._batch.device) != self._batch.device:
+            rows = [
+                {column: tensor.to(self._device) for column, tensor in row.items()} for row in rows
+            ]
+        outputs = calls.run(rows, [Extent(p.shape, self._device, p.first) for p in portion])
+        dim = {0: None, ROWS: -2, COLUMNS: -1}[self._sweep.along]
+        for effect, values in zip(calls.effects, outputs, strict=True):
+            if effect.op in REDUCTIONS:
+                for piece, terms in zip(portion, values, strict=True):
+                    result = pieces.reduce(effect.op, terms, dim if terms.dim() else None)
+                    self._partials[effect].append((piece.owner, result))
+                continue
+            targets = [view_as(piece.row[effect.detail], effect.dtype) for piece in portion]
+            if values[0] is not targets[0]:
+                compat.copy_all(targets, list(map(self._unless_skipped, targets, values)))
+
+    def _unless_skipped(self, old: Tensor, new: Tensor) -> Tensor:
+        return new if self._skip is None else view_as(old, new.dtype).where(self._skip, new)
+
+    def _finish(self, reduction: Instruction, partials: list[tuple[int, Tensor]]) -> None:
+        batch, column = self._batch, reduction.detail[0]
+        if share := batch.pipeline.shares.get(column):
+            results = torch.stack([result for _, result in partials])
+            batch.shares[share.position] = pieces.reduce("sum", results, None)
+            return
+        by_row = defaultdict[int, list[Tensor]](list)
+        for row, result in partials:
+            by_row[row].append(result)
+        for row, some in by_row.items():
+            by_row[row] = (
+                some if len(some) == 1 else [pieces.reduce(reduction.op, torch.stack(some), None)]
+            )
+        targets = [batch.work_of(column, row)[0] for row in by_row]
+        compat.copy_all(targets, [result for [result] in by_row.values()])
+
+
+def _entry(row: int, coefficient: Tensor) -> Tensor:
+    return coefficient[row] if coefficient.dim() else coefficient

@@ -1,0 +1,131 @@
+"""What the kernel backends share: a table of addresses, and room for partial results."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgd import compat
+from torchgd.backends.batch import Batch, States
+from torchgd.backends.tiling import OUTPUTS, SEGMENTS, TileSizes, Tiling
+from torchgd.compiler.code import REDUCTIONS
+from torchgd.compiler.columns import GRAD, GROUP, NEW, SEED, WORDS
+from torchgd.compiler.stages import Pipeline, Sweep
+from torchgd.language import shapes
+
+if TYPE_CHECKING:
+    from torchgd.runtime.numbers import Numbers
+    from torchgd.runtime.slot import Slot
+
+Launch: TypeAlias = Callable[[Tensor], object]  # takes the step's figures
+
+
+class TableBatch(Batch):
+    """The rows and the groups' numbers lie in one buffer, which goes to a device at once."""
+
+    def __init__(
+        self, slots: list["Slot"], pipeline: Pipeline, numbers: "Numbers", shares: Tensor
+    ) -> None:
+        super().__init__(slots, pipeline, numbers, shares)
+        cells = len(slots) * pipeline.width
+        self.buffer = np.zeros(cells + len(numbers.floats), np.int64)
+        self.rows = rows = self.buffer[:cells].reshape(-1, pipeline.width)
+        self.floats = self.buffer[cells:].view(np.float64)
+        self.is_changed = True  # since the buffer was last copied
+        self._numbers_version = -1
+
+        words = self.program.formats.grad.itemsize // 2
+        rows[:, [GROUP, SEED, NEW, WORDS]] = [
+            (s.offset, s.index, s.new, s.count * words) for s in slots
+        ]
+        for column, which in pipeline.sizes.items():
+            rows[:, column] = [shapes.size(which, slot.whole_shape) for slot in slots]
+        for column in pipeline.work.keys() - self._passing:
+            self.allocate(column)
+        self._addresses = rows[:, GRAD : self.program.width]
+        self._staged = [(row, c) for row, slot in enumerate(slots) for c in slot.staged]
+        self._copies: list[Tensor] = []
+        self._originals: list[Tensor] = []
+        self._partials: list[Tensor] = []
+        # Everything is compiled now, so that no failure comes between two writes.
+        self._launches = {sweep: self._launches_for(sweep) for sweep in pipeline.sweeps}
+
+    @abstractmethod
+    def tile_sizes(self, sweep: Sweep) -> TileSizes: ...
+
+    @abstractmethod
+    def bind(self, sweep: Sweep, tiling: Tiling) -> Launch: ...
+
+    @abstractmethod
+    def bind_sum(self, partials: Tensor, position: int) -> Launch:
+        """Add up a share's partial results, in a fixed order."""
+
+    def point_at(self, addresses: np.ndarray) -> None:
+        self._addresses[:] = addresses.take(self.indices, 0)[:, : self._addresses.shape[1]]
+        self.is_changed = True
+
+    def allocate(self, column: int) -> None:
+        super().allocate(column)
+        self._point(column, self.work[column], self.offsets[column][:-1])
+
+    def begin(self, grads: list[Any], states: States) -> None:
+        if self._numbers_version != self.numbers.version:
+            self._numbers_version, self.floats[:] = self.numbers.version, self.numbers.floats
+            self.is_changed = True
+        if self._passing:
+            super().begin(grads, states)
+        if self._staged:
+            self._stage(states)
+
+    def run(self, sweep: Sweep, figures: Tensor) -> None:
+        for launch in self._launches[sweep]:
+            launch(figures)
+
+    def end(self) -> None:
+        if self._passing:
+            super().end()
+        if self._originals:
+            originals, self._originals = self._originals, []
+            with torch.no_grad():
+                compat.copy_all(originals, self._copies)
+
+    def _launches_for(self, sweep: Sweep) -> list[Launch]:
+        sizes = self.tile_sizes(sweep)
+        tiling = Tiling.of(sweep, self.slots, sizes)
+        launches = (
+            [self.bind(sweep, tiling)] if tiling.tiles or sweep in self.pipeline.writes else []
+        )
+        for column, partial_column in (e.detail for e in sweep.effects if e.op in REDUCTIONS):
+            counts = tiling.fields[:, SEGMENTS] * tiling.fields[:, OUTPUTS]
+            partials = torch.empty(int(counts.sum()), dtype=torch.float64, device=self.device)
+            self._partials.append(partials)
+            self._point(partial_column, partials, counts.cumsum() - counts)
+            if share := self.pipeline.shares.get(column):
+                launches.append(self.bind_sum(partials, share.position))
+            else:  # a single partial result is the result
+                is_single = tiling.fields[:, SEGMENTS] == 1
+                self.rows[is_single, partial_column] = self.rows[is_single, column]
+        if sweep.folds and (folded := tiling.folded(sizes)).tiles:
+            launches += [self.bind(fold, folded) for fold in sweep.folds]
+        return launches
+
+    def _point(self, column: int, flat: Tensor, offsets: Any) -> None:
+        self.rows[:, column] = flat.data_ptr() + flat.itemsize * np.asarray(offsets)
+        self.is_changed = True
+
+    @torch.no_grad()
+    def _stage(self, states: States) -> None:
+        """A tensor with gaps, or in another order than its parameter, goes through a dense copy."""
+        originals = [self.slots[row].tensor(column, states) for row, column in self._staged]
+        if not self._copies:
+            with torch.inference_mode(False):
+                for (row, column), original in zip(self._staged, originals, strict=True):
+                    self._copies.append(self.slots[row].layout_of(column).empty(original))
+            self._cells = tuple(np.transpose(self._staged))
+            self._copy_addresses = np.array([copy.data_ptr() for copy in self._copies])
+        compat.copy_all(self._copies, originals)
+        self._originals = originals
+        self.rows[self._cells], self.is_changed = self._copy_addresses, True

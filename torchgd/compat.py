@@ -1,0 +1,162 @@
+"""Every private name of torch's that torchgd uses. tests/test_compat.py has a test for each.
+
+None is looked up in a way that could make `import torchgd` fail. A name that only saves time has a
+public substitute; any other raises an error where it is needed.
+"""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _optional(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, None)
+
+
+def outside_dynamo(function: F) -> F:
+    # The public decorator imports Dynamo, which takes a second.
+    return (_optional("torch", "_disable_dynamo") or torch.compiler.disable)(function)
+
+
+def pytree() -> Any:
+    return import_module("torch.utils._pytree")
+
+
+def foreach(name: str) -> Callable[..., Any] | None:
+    """The form of a Tensor method that takes lists."""
+    return getattr(torch, f"_foreach_{name}", None)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if len(targets) > 1 and (copy := foreach("copy_")):
+        copy(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+# Optimizer
+
+_GLOBAL_HOOKS = [
+    _optional("torch.optim.optimizer", f"_global_optimizer_{when}_hooks")
+    for when in ("pre", "post")
+]
+_profiler_enabled = _optional("torch.autograd", "_profiler_enabled")
+_can_see_watchers = None not in (*_GLOBAL_HOOKS, _profiler_enabled)
+
+
+def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or the profiler may be waiting for the step."""
+    return bool(
+        not _can_see_watchers
+        or getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+        or any(_GLOBAL_HOOKS)
+        or _profiler_enabled()
+    )
+
+
+def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[..., Any]]:
+    return list(getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks").values())
+
+
+# GradScaler hands an optimizer with this attribute `grad_scale` and `found_inf`.
+TAKES_LOSS_SCALE = "_step_supports_amp_scaling"
+
+# Tensors
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for zero tensors and for the wrappers of torch.func."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def key_set(tensor: Tensor) -> int:
+    """Its dispatch keys, which show its layout, its kind of device and any lazy bits."""
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+SHIM_GETTERS = (
+    *("get_dim", "get_sizes", "get_strides", "get_dtype", "get_device_index"),
+    *("get_storage_offset", "get_storage_size", "get_data_ptr"),
+)
+
+
+class NativeAccess(NamedTuple):
+    """How machine code can look at a tensor. Offsets count 64-bit words."""
+
+    handle: int  # where in the Python object the at::Tensor lies
+    key_set: int  # where in its implementation the dispatch keys lie
+    getters: tuple[int, ...]  # the addresses of SHIM_GETTERS, from torch's stable C interface
+
+
+def library() -> str:
+    """A shared library through which torch's C functions, and its OpenMP's, can be found."""
+    if sys.platform == "win32":  # where a look-up does not follow dependencies
+        return str(Path(torch.__file__).with_name("lib") / "torch_cpu.dll")
+    return torch._C.__file__
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def native_access() -> NativeAccess | None:
+    """The offsets are found by looking for known values, so a new layout needs no new code."""
+
+    def offset(addresses: list[int], wanted: list[int], words: int) -> int:
+        def holds(i: int) -> bool:
+            return [ctypes.c_uint64.from_address(a + 8 * i).value for a in addresses] == wanted
+
+        return next(filter(holds, range(words)))
+
+    complex_ones = torch.ones(2, dtype=torch.complex64, device="cpu")
+    samples = [torch.nn.Parameter(complex_ones), complex_ones.conj()]
+    try:
+        implementations = [sample._cdata for sample in samples]
+        getters = (ctypes.CDLL(library())[f"aoti_torch_{name}"] for name in SHIM_GETTERS)
+        return NativeAccess(
+            offset(list(map(id, samples)), implementations, Tensor.__basicsize__ // 8),
+            offset(implementations, list(map(key_set, samples)), 26),
+            tuple(map(address_of, getters)),
+        )
+    except (AttributeError, OSError, StopIteration):
+        return None
+
+
+# Distributed
+
+LOCAL_TENSOR = "_local_tensor"
+# A DTensor's shard itself, where `to_local` takes microseconds to make a view of it.
+local_tensor = attrgetter(LOCAL_TENSOR)
+
+
+def process_group_named(name: str) -> Any:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def is_flattened_by_fsdp1(params: Iterable[Tensor]) -> bool:
+    """FSDP1 marks its parameters. Should the mark go, any live FSDP1 module counts."""
+    if (wrapper := _optional("torch.distributed.fsdp", "FullyShardedDataParallel")) is None:
+        return False
+    if (mark := _optional("torch.distributed.fsdp._common_utils", "FSDP_FLATTENED")) is None:
+        return any(issubclass(type(thing), wrapper) for thing in gc.get_objects())
+    flat = _optional("torch.distributed.fsdp", "FlatParameter")
+    return any(hasattr(p, mark) or (flat and isinstance(p, flat)) for p in params)

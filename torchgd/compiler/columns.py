@@ -1,0 +1,8 @@
+"""The columns of a table, which has a row of integers for each parameter."""
+
+GROUP = 0  # where its group's options start among the numbers
+SEED = 1  # its position in the optimizer
+NEW = 2  # a bit for each entry of state that this step creates
+WORDS = 3  # the size of its gradient, in 16-bit words
+# From here on, addresses: the state follows PARAM, and the stages' own columns follow the state.
+GRAD, PARAM = 4, 5

@@ -1,0 +1,202 @@
+"""A rule traced together with its wrappers and codecs: one step of one parameter, as a graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torchgd.compiler import codecs, wrappers
+from torchgd.compiler.arithmetic import with_reciprocals
+from torchgd.compiler.code import Rewriter, walk, with_args
+from torchgd.compiler.columns import GRAD, NEW, PARAM, SEED
+from torchgd.language.domains import ELEMENT, ROWS, STEP, TENSOR
+from torchgd.language.group import Group
+from torchgd.language.recording import Recording
+from torchgd.language.rule import Rule, RuleError
+from torchgd.language.state import Dtypes, Entry, State, is_new
+from torchgd.language.values import Value, cast
+from torchgd.ops import where
+
+# The runtime reads these, and hears of a change as it does of any flag's.
+RUNTIME_FLAGS = ("fused", "capturable", "state_dtype")
+MOST_ENTRIES = 31  # each has a bit of an int32
+
+
+class Formats(NamedTuple):
+    """Real dtypes: a complex tensor counts as pairs of reals."""
+
+    param: torch.dtype
+    grad: torch.dtype
+    state: torch.dtype
+    counter: torch.dtype
+    is_complex: bool = False
+
+
+class Program:
+    """The graph for given formats and flags.
+
+    entries    the parameter's state, in the order of the table's columns after PARAM
+    stores     what the step writes through those columns, unless `skip`
+    totals     by name, what this parameter adds to each total
+    shared     the whole optimizer's state, each entry with its new value
+    reports    what the optimizer can be asked about the step
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        options: Mapping[str, Any],
+        shape: Sequence[int],
+        formats: Formats,
+        setting: wrappers.Setting,
+    ) -> None:
+        self.rule, self.formats = rule, formats
+        self.entries: list[Entry] = []
+        self.stores: list[Value] = []
+        self.shared_options: dict[str, int] = {}  # inputs, each with its place among the numbers
+        self._real = codecs.arithmetic_dtype(formats.param)
+        self._places: dict[str | None, tuple[codecs.Codec, list[int]]] = {}
+        group, notes = Group(options, rule.defaults), Recording(shape)
+        self.reads, self.shape_reads = group._reads, notes.shape
+        self.differentiable = bool(group._flag("differentiable"))
+        with notes.active():
+            self._trace(group, notes, wrappers.Step(rule, setting))
+        for name in RUNTIME_FLAGS:
+            group._flag(name)
+        self.own_totals = notes.has_named_calls  # beside the wrappers'
+        self._describe()
+
+    @property
+    def width(self) -> int:
+        return PARAM + 1 + len(self.entries)
+
+    def _trace(self, group: Group, notes: Recording, step: wrappers.Step) -> None:
+        formats = self.formats
+        # The counter's column is fixed last, once it is known whether anything counts.
+        counter = Value("counter", formats.counter, domain=TENSOR)
+        count = cast(cast(cast(counter, torch.float64) + 1, formats.counter), torch.float64)
+        master = bool(group._flag("master_weights")) and not formats.is_complex
+        p = self._decode(None, PARAM, formats.param, master)
+        g = self._codec(formats.grad).decode(self._load(GRAD, self._codec(formats.grad).carrier))
+        state = State(
+            self._read,
+            Rewriter(self._share),
+            count,
+            Dtypes(formats.state, self._real, formats.counter),
+        )
+        p = cast(wrappers.wrap(step)(p, g, state, group), self._real)
+        self._own = [entry.name for entry in self.entries if entry.name in state._entries]
+
+        results = {None: p} | {
+            name: state._values[name] for name in state._entries if name in state._changed
+        }
+        added = {name: term for name, term in notes.totals.items() if term is not None}
+        values = list(map(Rewriter(self._narrow_is_new), [*results.values(), *added.values()]))
+        values = with_reciprocals(values)
+        results = dict(zip(results, values, strict=False))
+        added = dict(zip(added, values[len(results) :], strict=True))
+
+        self.skip, self.reports = step.skip, step.reports | {"step_skipped": step.skip}
+        self.shared = []
+        for entry in (entry for entry in state._entries.values() if entry.domain == STEP):
+            old = step.input(entry.name)
+            self.shared.append((entry, where(step.skip, old, results.pop(entry.name, old))))
+        noise = codecs.rounding_noise(
+            count, Value("field", torch.int32, detail=SEED, domain=TENSOR)
+        )
+        for name, value in results.items():
+            codec, columns = self._places[name]
+            for column, part in zip(columns, codec.encode(value, noise), strict=True):
+                self._store(column, part)
+        graph = walk([*self.stores, *added.values()])
+        if self.rule.counts_steps or any(value.op == "counter" for value in graph):
+            self.entries.append(Entry("step", formats.counter, TENSOR))
+            self._store(self.width - 1, cast(count, formats.counter))
+        if len(self.entries) > MOST_ENTRIES:
+            raise RuleError(f"{self.rule.name} has more than {MOST_ENTRIES} entries of state")
+
+        bind = Rewriter(self._bind)
+        self.stores = list(map(bind, self.stores))
+        self.totals = dict.fromkeys(notes.totals) | {
+            name: bind(term) for name, term in added.items()
+        }
+
+    def _read(self, entry: Entry) -> Value:
+        if entry.domain == STEP:
+            if entry.name in self.rule.defaults or entry.name == "params":
+                raise TypeError(f"state.{entry.name} is shared, and has the name of an option")
+            return wrappers.Step.input(entry.name)
+        self.entries.append(entry)
+        if entry.axes == ELEMENT:
+            return self._decode(entry.name, self.width - 1, entry.dtype)
+        self._places[entry.name] = codecs.Plain(entry.dtype), [self.width - 1]
+        return cast(self._load(self.width - 1, entry.dtype, entry.domain), torch.float64)
+
+    def _share(self, value: Value) -> Value:
+        if value.op != "number":
+            return value
+        self.shared_options[name := repr(self.reads.numbers[value.detail])] = value.detail
+        return wrappers.Step.input(name)
+
+    def _decode(
+        self, name: str | None, column: int, dtype: torch.dtype, master: bool = False
+    ) -> Value:
+        codec = self._codec(dtype, master)
+        parts = [self._load(column, codec.carrier)]
+        for companion, its_dtype in codec.companions.items():
+            self.entries.append(Entry(companion, its_dtype))
+            parts.append(self._load(self.width - 1, its_dtype))
+        self._places[name] = codec, [part.detail for part in parts]
+        return codec.decode(*parts)
+
+    def _codec(self, dtype: torch.dtype, master: bool = False) -> codecs.Codec:
+        return codecs.choose(dtype, differentiable=self.differentiable, master=master)
+
+    def _load(self, column: int, dtype: torch.dtype, domain: int = ELEMENT) -> Value:
+        return Value("load", dtype, detail=column, domain=domain, real=self._real)
+
+    def _store(self, column: int, value: Value) -> None:
+        if not value.axes and self.skip.op != "constant":  # no sweep's test of `skip` covers it
+            value = where(self.skip, self._load(column, value.dtype, TENSOR), value)
+        self.stores.append(
+            Value("store", value.dtype, value, detail=column, domain=value.domain | TENSOR)
+        )
+
+    def _bind(self, value: Value) -> Value:
+        """Fill in what was not known while the rule ran."""
+        if value.op == "counter":
+            return self._load(self.width - 1, value.dtype, TENSOR)
+        if value.op == "is_new":
+            # The rule's own state if it has any: a counter or low bits can come before or after it.
+            names = value.detail or self._own or [entry.name for entry in self.entries]
+            bits = sum(1 << i for i, entry in enumerate(self.entries) if entry.name in names)
+            return (Value("field", torch.int32, detail=NEW, domain=TENSOR) & bits) == bits
+        return value
+
+    def _narrow_is_new(self, value: Value) -> Value:
+        """In `where(state.is_new, x, state.z)` it is z that is new, whenever other state came."""
+        if value.op != "where":
+            return value
+        condition, *choices = value.args
+        if condition.op == "xor" and condition.args[1].detail is True:
+            condition, choices = condition.args[0], choices[::-1]
+        if condition.op != "is_new" or condition.detail:
+            return value
+        columns = {v.detail for v in walk(choices[1:]) if v.op == "load"}
+        names = tuple(name for name in self._own if self._places[name][1][0] in columns)
+        return with_args(value, is_new(*names), *choices)
+
+    def _describe(self) -> None:
+        """Note what the graph asks of a parameter."""
+        terms = [term for term in self.totals.values() if term is not None]
+        graph = list(walk([*self.stores, *terms]))
+        ops = {value.op for value in graph}
+        partial_axes = {value.axes for value in graph} - {0, ELEMENT}
+        self.reads_new = any(value.op == "field" and value.detail == NEW for value in graph)
+        self.reads_results = bool(ops & {"input", "total", "sum", "amax"})
+        self.needs_matrices = any(not axes & ROWS for axes in partial_axes)
+        self.has_axes = bool(partial_axes) or "matrix" in ops
+        self.needs_whole = bool(ops & {"sum", "amax", "matrix"}) or self.has_axes
+        self.needs_shape = self.needs_whole or self.shape_reads.is_read
+        loaded = {value.detail for value in walk(terms) if value.op == "load" and value.axes}
+        self.is_elementwise = not self.needs_whole and loaded <= {GRAD}

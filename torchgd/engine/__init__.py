@@ -1,1 +1,0 @@
-"""Turns a rule into one pass over all tensors. See docs/architecture.md."""

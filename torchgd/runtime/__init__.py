@@ -1,0 +1,1 @@
+"""What goes together in a step, and whether it is safe."""

@@ -1,0 +1,65 @@
+"""The numbers about a whole step: its inputs, its totals and what follows from them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgd.backends import memory
+from torchgd.backends.batch import Batch
+from torchgd.backends.eager.scalars import Scalars, moved
+from torchgd.compiler.code import Code, Rewriter, keep, linearize
+from torchgd.compiler.cutting import with_figures
+from torchgd.compiler.schedule import Schedule
+from torchgd.language.values import Value
+from torchgd.runtime import sharding
+
+
+class Figures:
+    """One float64 vector, which stays where it is: a captured graph goes on writing it."""
+
+    def __init__(self, schedule: Schedule, device: torch.device, norm_group: Any) -> None:
+        self.schedule, self.device, self._norm_group = schedule, device, norm_group
+        self.vector = torch.zeros(schedule.size, dtype=torch.float64, device=device)
+        self._inputs = {name: self.vector[i] for i, name in enumerate(schedule.inputs)}
+        self.current = self.vector  # a differentiable step makes new ones
+
+    def begin(self, inputs: Mapping[str, Any]) -> None:
+        self.current = self.vector
+        for name, cell in self._inputs.items():
+            value = inputs[name]
+            cell.fill_(
+                sharding.local(value).detach().reshape(()) if isinstance(value, Tensor) else value
+            )
+
+    def add_up(self, round_: int, batches: list[Batch], spreads: set[sharding.ShardGroups]) -> None:
+        """Make the round's totals of the batches' shares. Every process joins the same sums."""
+        span = self.schedule.span(round_)
+        sums: dict[sharding.ShardGroups, Tensor] = {}
+        for batch in batches:
+            param, part = batch.slots[0].param, batch.shares
+            for position, axes in batch.pipeline.shares.values():
+                if span.start <= position < span.stop and not sharding.is_counted_here(param, axes):
+                    part[position] = 0
+            part, spread = part[span].to(self.device), sharding.shard_groups(param)
+            sums[spread] = sums[spread] + part if spread in sums else part
+        for spread in spreads - sums.keys():
+            sums[spread] = self.vector.new_zeros(span.stop - span.start)
+        totals = sharding.sum_over_processes(sums, self._norm_group)
+        if totals.requires_grad or self.current.requires_grad:
+            self.current = self.current.clone()
+        self.current[span] = totals
+
+    def on(self, device: torch.device) -> Tensor:
+        return self.current if device == self.device else moved(self.current, memory.home(device))
+
+    def code(self, value: Value) -> Code | None:
+        """The code for a value of the whole step, or None if this step lacks what it reads."""
+        try:
+            return linearize([keep(Rewriter(lambda v: with_figures(v, self.schedule))(value))])
+        except KeyError:
+            return None
+
+    def evaluate(self, code: Code) -> Tensor:
+        return Scalars(code, lambda figure: self.current[figure.detail].clone())[code[-1].args[0]]

@@ -1,0 +1,80 @@
+"""The forms and addresses of the tensors that have passed the checks. No address is trusted."""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgd import compat
+from torchgd.backends import memory
+
+# Bits of what a scan has found.
+OTHER_ROWS, GRADS_MOVED, WRITTEN_MOVED = 1, 2, 4
+
+
+class Ledger:
+    """A row for each parameter: its gradient, itself, and then its state. It holds no tensor."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self._params = params
+        self._names: list[tuple[str, ...] | None] = [None] * len(params)
+        self.has_grad, self._suspects = np.zeros((2, len(params)), np.int64)
+        self._cells = np.zeros((3, len(params), 0), np.int64)
+        self._scanner = None
+        if access := compat.native_access():  # it imports Numba
+            scanner = import_module("torchgd.runtime.scan").Scanner
+            self._scanner = scanner(access, params, self._names, self.has_grad, self._suspects)
+        self._widen(6)
+
+    def scan(
+        self, grads: list[Any], states: Mapping[Tensor, Any], held: list[Any]
+    ) -> tuple[int, list[int]]:
+        """Return what is new, and the rows that need Python's checks.
+
+        Each of those is twice its index, plus one if more than its gradient is in doubt. The
+        tensors of state that were looked at are added to `held`.
+        """
+        if self._scanner is None:
+            self.has_grad[:] = [grad is not None for grad in grads]
+            return OTHER_ROWS, (2 * np.flatnonzero(self.has_grad) + 1).tolist()
+        news, count = self._scanner.compare(grads, states, held)
+        return news, self._suspects[:count].tolist() if count else []
+
+    def enter(self, index: int, names: tuple[str, ...], written: list[Tensor]) -> None:
+        """Note a parameter and its state, which have been checked."""
+        if (width := 1 + len(written)) > self.addresses.shape[1]:
+            self._widen(width)
+        self._names[index], self._cells[:, index] = names, 0
+        if memory.is_plain(written[0]) and self._scanner:
+            self._scanner.allow_keys(_plain_keys(written[0].device) | _plain_keys(memory.CPU))
+        places = [
+            (t.data_ptr(), memory.extent(t)) if memory.is_plain(t) and not t.is_meta else (0, 0)
+            for t in written
+        ]
+        self.addresses[index, 1:width], self.extents[index, 1:width] = zip(*places, strict=True)
+
+    def enter_gradient(self, index: int, grad: Tensor) -> None:
+        self.addresses[index, 0] = grad.data_ptr() if memory.is_plain(grad) else 0
+
+    def record(self, indices: list[int], grads: list[Any], states: dict[Tensor, Any]) -> None:
+        """From now on, tensors of the forms that these rows have need no other check."""
+        if self._scanner:
+            self._suspects[: len(indices)] = indices
+            self._scanner.record(len(indices), grads, states)
+
+    def _widen(self, width: int) -> None:
+        self._cells = np.pad(self._cells, [(0, 0), (0, 0), (0, width - self._cells.shape[2])])
+        forms, self.addresses, self.extents = self._cells
+        if self._scanner:
+            self._scanner.point_at(forms, self.addresses)
+
+
+@cache
+def _plain_keys(device: torch.device) -> int:
+    with torch.inference_mode(False):
+        sample = torch.empty(0, device=device)
+    return compat.key_set(sample) if memory.is_plain(sample) else 0

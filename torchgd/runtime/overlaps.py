@@ -1,0 +1,58 @@
+"""Which tensors share memory."""
+
+from collections.abc import Callable
+from math import gcd
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from torch import Tensor
+
+from torchgd.backends.memory import extent
+
+
+class Regions:
+    """The address ranges of some tensors."""
+
+    def __init__(self, starts: np.ndarray, sizes: np.ndarray) -> None:
+        occupied = np.flatnonzero(sizes)
+        self._order = occupied[np.argsort(starts[occupied], kind="stable")]
+        self._starts = np.append(starts[self._order], np.iinfo(np.int64).max)
+        self._reach = np.maximum.accumulate((starts + sizes)[self._order])
+
+    def touched_by(self, addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        return addresses + sizes > self._starts[self._reach.searchsorted(addresses, "right")]
+
+    def overlapping(self, tensor_at: Callable[[int], Tensor]) -> list[int]:
+        """The positions of the tensors that have an element in common with another."""
+        goes_on = self._reach > self._starts[1:]
+        if not goes_on.any():
+            return []
+        edges = np.flatnonzero(np.diff(goes_on, prepend=False)).reshape(-1, 2)
+        clusters = (self._order[first : last + 1].tolist() for first, last in edges)
+        return [
+            position
+            for cluster in clusters
+            for position, is_shared in zip(
+                cluster, _shared(list(map(tensor_at, cluster))), strict=True
+            )
+            if is_shared
+        ]
+
+
+def _shared(tensors: list[Tensor]) -> list[bool]:
+    """For tensors whose ranges form a chain, in order. Those with gaps may interleave."""
+    if all(extent(tensor) == tensor.nbytes for tensor in tensors):
+        return [True] * len(tensors)
+    offsets = [tensor.data_ptr() - tensors[0].data_ptr() for tensor in tensors]
+    unit = gcd(*offsets, *(tensor.itemsize for tensor in tensors))
+    pairs = list(zip(offsets, tensors, strict=True))
+    owners = np.zeros(max(offset + extent(tensor) for offset, tensor in pairs) // unit, np.uint8)
+    views = []
+    for offset, tensor in pairs:
+        units = tensor.itemsize // unit
+        strides = [stride * units for stride in tensor.stride()]
+        views.append(
+            view := as_strided(owners[offset // unit :], (*tensor.shape, units), (*strides, 1))
+        )
+        view[...] = np.minimum(view, 1) + 1
+    return [bool(view.max() > 1) for view in views]

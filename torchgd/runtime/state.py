@@ -1,0 +1,79 @@
+"""Tensors of state: making them, for a first step and for a checkpoint alike, and checking them."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgd.backends.memory import Layout
+from torchgd.compiler.program import Program
+from torchgd.language.domains import ELEMENT, shape_over
+from torchgd.language.state import Entry
+from torchgd.language.values import lift
+from torchgd.runtime import sharding
+
+
+def allocate(param: Tensor, entry: Entry, value: Any, scalar_device: torch.device) -> Tensor:
+    """New memory for this entry of this parameter's state, with a tensor's values or a number."""
+    dtype = dtype_of(param, entry)
+    if not entry.axes:
+        new = torch.empty((), dtype=dtype, device=scalar_device)
+        value = value.reshape(()) if isinstance(value, Tensor) else value
+    elif isinstance(value, Tensor) and value.layout != param.layout:
+        return value.to(param.device, dtype, copy=True)
+    elif entry.axes == ELEMENT:
+        new = torch.empty_like(param, dtype=dtype)
+    else:
+        layout = layout_of(param, has_axes=True).over(entry.axes)
+        new = torch.empty_strided(*layout, dtype=dtype, device=param.device)
+        if place := sharding.placement(param, entry.axes):
+            new = sharding.assemble(new, shape_over(entry.axes, param.shape), place)
+    if isinstance(value, Tensor):
+        return new.copy_(value)
+    return new.fill_(complex(value, value) if dtype.is_complex else value)
+
+
+def dtype_of(param: Tensor, entry: Entry) -> torch.dtype:
+    return entry.dtype.to_complex() if entry.axes and param.is_complex() else entry.dtype
+
+
+def layout_of(param: Tensor, has_axes: bool) -> Layout:
+    """The order in which a step takes the local elements."""
+    local = sharding.local(param)
+    # Processes add up each other's rows and columns, so they must agree on their order.
+    if local.layout != torch.strided or (has_axes and local is not param):
+        local = torch.empty(local.shape, device="meta")
+    return Layout.of(local)
+
+
+def start_of(entry: Entry, program: Program, group: Mapping[str, Any]) -> float:
+    if isinstance(entry.start, str):
+        return program.rule.defaults[entry.start]
+    start = lift(entry.start)
+    if start.op == "constant":
+        return start.detail
+    numbers: Any = program.reads.numbers_of(group)
+    option = numbers[start.detail]
+    return option.item() if isinstance(option, Tensor) else option
+
+
+def check_entry(name: str, param: Tensor, entry: Entry, value: Any) -> None:
+    """Refuse a value that cannot be this entry of this parameter's state."""
+    subject = f"state {entry.name!r} of {name}"
+    if not entry.axes:
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)):
+            raise ValueError(f"{subject} must be a single number")
+    elif not isinstance(value, Tensor):
+        raise ValueError(f"{subject} must be a tensor, not {type(value).__name__}")
+    elif value.shape != (
+        param.shape if entry.axes == ELEMENT else shape_over(entry.axes, param.shape)
+    ):
+        raise ValueError(
+            f"{subject} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}"
+        )
+    elif value.is_complex() != param.is_complex():
+        raise ValueError(f"{subject} is {value.dtype}, but the parameter is {param.dtype}")
+    elif sharding.placement(value) != sharding.placement(param, entry.axes):
+        raise ValueError(f"{subject} is not sharded as the parameter is")

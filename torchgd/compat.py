@@ -148,7 +148,7 @@ LOCAL_TENSOR = "_local_tensor"
 local_tensor = attrgetter(LOCAL_TENSOR)
 
 
-def process_group_named(name: str) -> Any:
+def process_group_named(name: Any) -> Any:
     return dist.distributed_c10d._resolve_process_group(name)
 
 

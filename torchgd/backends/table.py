@@ -12,7 +12,7 @@ from torchgd import compat
 from torchgd.backends.batch import Batch, States
 from torchgd.backends.tiling import OUTPUTS, SEGMENTS, TileSizes, Tiling
 from torchgd.compiler.code import REDUCTIONS
-from torchgd.compiler.columns import GRAD, GROUP, NEW, SEED, WORDS
+from torchgd.compiler.columns import GRAD
 from torchgd.compiler.stages import Pipeline, Sweep
 from torchgd.language import shapes
 
@@ -38,9 +38,7 @@ class TableBatch(Batch):
         self._numbers_version = -1
 
         words = self.program.formats.grad.itemsize // 2
-        rows[:, [GROUP, SEED, NEW, WORDS]] = [
-            (s.offset, s.index, s.new, s.count * words) for s in slots
-        ]
+        rows[:, :GRAD] = [(s.offset, s.index, s.new, s.count * words) for s in slots]
         for column, which in pipeline.sizes.items():
             rows[:, column] = [shapes.size(which, slot.whole_shape) for slot in slots]
         for column in pipeline.work.keys() - self._passing:

@@ -6,21 +6,23 @@ result for each, at `segment * OUTPUTS + output`. A sweep along no axis has one 
 depends on shapes alone, so no result depends on the number of threads.
 """
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from torchgd.backends.memory import Layout
 from torchgd.compiler.stages import Sweep
 from torchgd.language.domains import COLUMNS, ELEMENT, ROWS
 
 if TYPE_CHECKING:
     from torchgd.runtime.slot import Slot
 
-FIRST_TILE, LENGTH, INNER, OUTPUTS, SEGMENTS, SPAN, WIDTH = range(7)
+FIRST_TILE, TILES, LENGTH, INNER, OUTPUTS, SEGMENTS, SPAN, WIDTH = range(8)
 # For each axis, two columns: the elements in one run through it, and between its neighbours.
 # Element i then lies at i // period * stride + i % stride in an array that lacks the axis.
-PERIOD_AND_STRIDE = {ROWS: 7, COLUMNS: 9}
-FIELDS = 11
+PERIOD_AND_STRIDE = {ROWS: 8, COLUMNS: 10}
+FIELDS = 12
 
 
 class TileSizes(NamedTuple):
@@ -32,48 +34,61 @@ class TileSizes(NamedTuple):
 class Tiling:
     """A row of fields for each parameter."""
 
-    def __init__(self, fields: np.ndarray, is_wanted: np.ndarray | bool = True) -> None:
-        """`fields` lacks only FIRST_TILE and SEGMENTS."""
-        self.fields = fields
-        # An empty tensor keeps one segment, which writes the reduction's neutral value.
-        fields[:, SEGMENTS] = np.maximum(-(-fields[:, LENGTH] // fields[:, SPAN]), 1)
-        self.counts = is_wanted * fields[:, SEGMENTS] * -(-fields[:, OUTPUTS] // fields[:, WIDTH])
+    def __init__(self, fields: np.ndarray) -> None:
+        self.fields, self.counts = fields, fields[:, TILES]
         self.ends = self.counts.cumsum()
         fields[:, FIRST_TILE] = self.ends - self.counts
         self.tiles = int(self.ends[-1])
-        self.elements = int(fields[:, LENGTH] @ (is_wanted * fields[:, OUTPUTS]))
 
     @classmethod
     def of(cls, sweep: Sweep, slots: list["Slot"], sizes: TileSizes) -> "Tiling":
-        fields = np.ones((len(slots), FIELDS), np.int64)
         if sweep.axes == ELEMENT and not slots[0].program.has_axes:
-            fields[:, LENGTH], fields[:, SPAN] = [slot.count for slot in slots], sizes.elements
-            return cls(fields)
-        for row, slot in zip(fields, slots, strict=True):
-            shape, strides = layout = slot.layout.over(sweep.axes)
-            row[LENGTH] = layout.numel
-            for axis, dim in ((ROWS, -2), (COLUMNS, -1)):
-                size, stride = (shape[dim], strides[dim]) if len(shape) >= -dim else (1, 1)
-                stride = stride if size > 1 else 1
-                row[PERIOD_AND_STRIDE[axis] :][:2] = max(size, 1) * stride, stride
-                if axis == sweep.along:
-                    outputs = slot.layout.over(sweep.axes & ~axis).numel
-                    row[[LENGTH, INNER, OUTPUTS]] = size, stride, outputs
-        return cls(_with_tile_shapes(fields, sizes))
+            return cls(np.array([_fields(slot.count, 1, 1, sizes) for slot in slots]))
+        return cls(
+            np.array([_fields_over(slot.layout, sweep.axes, sweep.along, sizes) for slot in slots])
+        )
 
     def folded(self, sizes: TileSizes) -> "Tiling":
         """The tiling that reduces this one's partial results, where it has several an output."""
-        fields = np.ones_like(self.fields)
-        fields[:, LENGTH] = self.fields[:, SEGMENTS]
-        fields[:, INNER] = np.maximum(self.fields[:, OUTPUTS], 1)
-        fields[:, OUTPUTS] = self.fields[:, OUTPUTS]
-        _with_tile_shapes(fields, sizes)[:, SPAN] = fields[:, LENGTH]
-        return Tiling(fields, self.fields[:, SEGMENTS] > 1)
+        pairs = self.fields[:, [SEGMENTS, OUTPUTS]].tolist()
+        return Tiling(
+            np.array([_fields(n, outputs, outputs * (n > 1), sizes, n) for n, outputs in pairs])
+        )
 
 
-def _with_tile_shapes(fields: np.ndarray, sizes: TileSizes) -> np.ndarray:
-    is_contiguous = fields[:, INNER] == 1
-    runs = np.maximum(sizes.elements // np.maximum(fields[:, LENGTH], 1), 1)
-    fields[:, SPAN] = np.where(is_contiguous, sizes.elements, sizes.span)
-    fields[:, WIDTH] = np.where(is_contiguous, runs, sizes.width)
-    return fields
+@lru_cache(4096)
+def _fields(
+    length: int, inner: int, outputs: int, sizes: TileSizes, span: int = 0
+) -> tuple[int, ...]:
+    inner = max(inner, 1)
+    span = span or (sizes.elements if inner == 1 else sizes.span)
+    width = max(sizes.elements // max(length, 1), 1) if inner == 1 else sizes.width
+    # An empty tensor keeps one segment, which writes the reduction's neutral value.
+    segments = max(-(-length // span), 1)
+    return (
+        0,
+        segments * -(-outputs // width),
+        length,
+        inner,
+        outputs,
+        segments,
+        span,
+        width,
+        1,
+        1,
+        1,
+        1,
+    )
+
+
+@lru_cache(4096)
+def _fields_over(whole: Layout, axes: int, along: int, sizes: TileSizes) -> tuple[int, ...]:
+    shape, strides = layout = whole.over(axes)
+    extents, steps = (layout.numel, 1, 1), list[int]()
+    for axis, dim in ((ROWS, -2), (COLUMNS, -1)):
+        size = shape[dim] if len(shape) >= -dim else 1
+        stride = strides[dim] if size > 1 else 1
+        steps += [max(size, 1) * stride, stride]
+        if axis == along:
+            extents = size, stride, whole.over(axes & ~axis).numel
+    return *_fields(*extents, sizes)[: PERIOD_AND_STRIDE[ROWS]], *steps

@@ -21,7 +21,7 @@ def with_reciprocals(roots: list[Value]) -> list[Value]:
 
     A quotient that reaches a floor or a comparison stays exact: its last place can decide those.
     """
-    exact = []
+    exact: list[Value] = []
 
     def note(value: Value) -> Value:
         if value.op in STEPWISE:

@@ -101,11 +101,8 @@ class Master:
 
 
 def parse_state_dtype(option: Any) -> torch.dtype | None:
-    dtype = (
-        STATE_DTYPES.get(option.removeprefix("torch."), option)
-        if isinstance(option, str)
-        else option
-    )
+    is_name = isinstance(option, str)
+    dtype: Any = STATE_DTYPES.get(option.removeprefix("torch."), option) if is_name else option
     if dtype is not None and dtype not in STATE_DTYPES.values():
         raise ValueError(f"state_dtype must be torch.float32 or torch.bfloat16, not {option!r}")
     return dtype

@@ -1,8 +1,9 @@
 """The forms and addresses of the tensors that have passed the checks. No address is trusted."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, reduce
 from importlib import import_module
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,13 @@ class Ledger:
         if (width := 1 + len(written)) > self.addresses.shape[1]:
             self._widen(width)
         self._names[index], self._cells[:, index] = names, 0
-        if memory.is_plain(written[0]) and self._scanner:
-            self._scanner.allow_keys(_plain_keys(written[0].device) | _plain_keys(memory.CPU))
+        if self._scanner:
+            self._scanner.allow_keys(_plain_keys(written[0].device))
         places = [
             (t.data_ptr(), memory.extent(t)) if memory.is_plain(t) and not t.is_meta else (0, 0)
             for t in written
         ]
-        self.addresses[index, 1:width], self.extents[index, 1:width] = zip(*places, strict=True)
+        self._cells[1:, index, 1:width].T[:] = places
 
     def enter_gradient(self, index: int, grad: Tensor) -> None:
         self.addresses[index, 0] = grad.data_ptr() if memory.is_plain(grad) else 0
@@ -75,6 +76,7 @@ class Ledger:
 
 @cache
 def _plain_keys(device: torch.device) -> int:
+    """The dispatch keys of plain tensors on this device, and of counters on the host."""
     with torch.inference_mode(False):
-        sample = torch.empty(0, device=device)
-    return compat.key_set(sample) if memory.is_plain(sample) else 0
+        samples = [torch.empty(0, device=place) for place in (device, memory.CPU)]
+    return reduce(or_, map(compat.key_set, filter(memory.is_plain, samples)), 0)

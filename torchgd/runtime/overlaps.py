@@ -9,15 +9,17 @@ from torch import Tensor
 
 from torchgd.backends.memory import extent
 
+NEVER = np.array([np.iinfo(np.int64).max])
+
 
 class Regions:
     """The address ranges of some tensors."""
 
     def __init__(self, starts: np.ndarray, sizes: np.ndarray) -> None:
-        occupied = np.flatnonzero(sizes)
-        self._order = occupied[np.argsort(starts[occupied], kind="stable")]
-        self._starts = np.append(starts[self._order], np.iinfo(np.int64).max)
-        self._reach = np.maximum.accumulate((starts + sizes)[self._order])
+        occupied = sizes.nonzero()[0]
+        self._order = order = occupied[starts[occupied].argsort()]
+        self._starts = np.concatenate([starts[order], NEVER])
+        self._reach = np.maximum.accumulate((starts + sizes)[order])
 
     def touched_by(self, addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         return addresses + sizes > self._starts[self._reach.searchsorted(addresses, "right")]
@@ -25,7 +27,7 @@ class Regions:
     def overlapping(self, tensor_at: Callable[[int], Tensor]) -> list[int]:
         """The positions of the tensors that have an element in common with another."""
         goes_on = self._reach > self._starts[1:]
-        if not goes_on.any():
+        if not np.count_nonzero(goes_on):
             return []
         edges = np.flatnonzero(np.diff(goes_on, prepend=False)).reshape(-1, 2)
         clusters = (self._order[first : last + 1].tolist() for first, last in edges)

@@ -1,7 +1,8 @@
 """Which parameters go together. A plan grows as gradients appear, and checks them on every step."""
 
+import ctypes
 from collections import ChainMap, defaultdict, deque
-from operator import attrgetter, is_, methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,12 +67,12 @@ class Plan:
         self.stepped: list[Tensor] = []
         self.served: dict[int, tuple[Slot, str]] = {}  # by index, with the backend that last ran
         self.is_alone = False  # whether one batch's shares are the totals
-        self._is_batched = False
+        self._is_batched = self._are_batches_new = False
+        self._overlapping: set[int] = set()
 
     def gather(self, groups: Groups, states: States) -> Gathered | None:
         """Check everything that the step will touch. None if it needs a new plan."""
-        members = _members(groups)
-        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
+        if _members(groups)[1] != self._members[1]:
             return None
         if self._backends != backends.PREFERRED or not self._numbers.refresh():
             return None
@@ -150,8 +151,10 @@ class Plan:
 
     def _settle(self, states: States, keep: bool) -> None:
         """Find what the step writes, and which parameters must take turns at it."""
-        active = np.flatnonzero(self._ledger.has_grad)
-        addresses, extents = self._ledger.addresses[active, 1:], self._ledger.extents[active, 1:]
+        active = self._ledger.has_grad.nonzero()[0]
+        addresses, extents = (
+            cells.take(active, 0)[:, 1:] for cells in (self._ledger.addresses, self._ledger.extents)
+        )
         self._written = Regions(addresses.ravel(), extents.ravel())
         self._known_safe = deque[bytes](maxlen=4)  # allocators cycle through a few addresses
         slots, width = [self._slots[i] for i in active.tolist()], addresses.shape[1]
@@ -213,10 +216,11 @@ class Plan:
             batch.point_at(addresses)
 
 
-def _members(groups: Groups) -> list[Any]:
-    """Each group followed by its parameters."""
-    members: list[Any] = []
+def _members(groups: Groups) -> tuple[tuple[Any, ...], bytes]:
+    """Each group followed by its parameters, and their identities, which compare at once."""
+    found: list[Any] = []
     for group in groups:
-        members.append(group)
-        members += group["params"]
-    return members
+        found.append(group)
+        found += group["params"]
+    members = tuple(found)
+    return members, ctypes.string_at(id(members) + tuple.__basicsize__, 8 * len(members))

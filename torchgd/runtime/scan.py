@@ -21,30 +21,23 @@ from torchgd.runtime.ledger import GRADS_MOVED, OTHER_ROWS, WRITTEN_MOVED
 
 PYTHON_FUNCTIONS = (
     *("PyList_GetItem", "PyList_Append", "PyTuple_Size", "PyTuple_GetItem", "PyDict_GetItem"),
-    *("PyDict_Next", "PyObject_Type", "PyObject_GetAttr", "PyErr_Clear", "Py_DecRef"),
+    *("PyDict_Next", "PyObject_GetAttr", "PyErr_Clear", "Py_DecRef"),
 )
 
 # The words of a job: functions, in the order of PYTHON_FUNCTIONS and compat.SHIM_GETTERS,
-LIST_ITEM, APPEND, TUPLE_SIZE, TUPLE_ITEM, DICT_ITEM, DICT_NEXT, TYPE, ATTRIBUTE = range(8)
-CLEAR_ERROR, RELEASE = range(8, 10)
-DIM, SIZES, STRIDES, DTYPE, DEVICE_INDEX, STORAGE_OFFSET, STORAGE_SIZE, DATA = range(10, 18)
+LIST_ITEM, APPEND, TUPLE_SIZE, TUPLE_ITEM, DICT_ITEM, DICT_NEXT = range(6)
+ATTRIBUTE, CLEAR_ERROR, RELEASE = range(6, 9)
+DIM, SIZES, STRIDES, DTYPE, DEVICE_INDEX, STORAGE_OFFSET, STORAGE_SIZE, DATA = range(9, 17)
 # what tells a plain tensor,
-HANDLE, KEY_SET, PLAIN_KEYS, TENSOR, PARAMETER, DTENSOR, LOCAL_NAME, NONE = range(18, 26)
+HANDLE, KEY_SET, PLAIN_KEYS, TENSOR, PARAMETER, DTENSOR, LOCAL_NAME, NONE = range(17, 25)
 # the objects to walk, the ledger's arrays,
-PARAMS, GRADS, STATES, NAMES, HELD, COUNT, RECORDS = range(26, 33)
-WIDTH, FORMS, ADDRESSES, HAS_GRAD, SUSPECTS = range(33, 38)
+PARAMS, GRADS, STATES, NAMES, HELD, COUNT, RECORDS = range(25, 32)
+WIDTH, FORMS, ADDRESSES, HAS_GRAD, SUSPECTS = range(32, 37)
 # the results, and cells for what C functions return through pointers.
-SUSPECT_COUNT, NEWS, OUT, PLACE, NEXT_PLACE, KEY, VALUE, JOB_SIZE = range(38, 46)
+SUSPECT_COUNT, NEWS, OUT, PLACE, NEXT_PLACE, KEY, VALUE, JOB_SIZE = range(37, 45)
 
 MIX = 0x2545F4914F6CDD1D
-inline = numba.njit(inline="always")
-
-
-@inline
-def type_of(job: Any, thing: int) -> int:
-    kind = call(job[TYPE], thing)
-    call(job[RELEASE], kind)
-    return kind
+TYPE_WORD = object.__basicsize__ // 8 - 1  # an object's header ends with its type
 
 
 @numba.njit
@@ -53,7 +46,7 @@ def describe(address: int, tensor: int) -> tuple[int, int]:
     job, out = words(address), address + 8 * OUT
     if tensor == 0:
         return 0, 0
-    form = kind = type_of(job, tensor)
+    form = kind = words(tensor)[TYPE_WORD]
     if kind == job[DTENSOR]:
         tensor = call(job[ATTRIBUTE], tensor, job[LOCAL_NAME])
         if tensor == 0:
@@ -61,7 +54,7 @@ def describe(address: int, tensor: int) -> tuple[int, int]:
             return 0, 0
         call_for_int(job[APPEND], job[HELD], tensor)
         call(job[RELEASE], tensor)
-        kind = type_of(job, tensor)
+        kind = words(tensor)[TYPE_WORD]
     if kind != job[TENSOR] and kind != job[PARAMETER]:
         return 0, 0
     handle = tensor + 8 * job[HANDLE]

@@ -62,14 +62,13 @@ class Slot:
         self.new = sum(1 << i for i, e in enumerate(program.entries) if state.get(e.name) is None)
         options = {"differentiable": True} if self.differentiable else self.group
         self.backend, self.obstacle = choice.choose(options, tensors, self.sparse)
-        cuts = sharding.cut_axes(param)
         self.batch_key = (
             self.backend,
             program,
             param.device,
             self.sparse,
             sharding.placement(param),
-            cuts,
+            sharding.cut_axes(param),
         )
 
     @property
@@ -95,13 +94,15 @@ class Slot:
 
     def complete(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         """The entries to create or convert so that the program can run on this state."""
-        changes, staged = {}, [] if self.layout.holds(sharding.local(self.param)) else [PARAM]
+        is_dense = self.layout.holds(sharding.local(self.param))
+        changes, staged = {}, [] if is_dense else [PARAM]
         for column, entry in enumerate(self.program.entries, PARAM + 1):
             old = state.get(entry.name)
             new = self._buffer(entry, old) if entry.axes else self._scalar(entry, old)
             if new is not old:
                 changes[entry.name] = new
-            if entry.axes and not self._layout(entry).holds(sharding.local(new)):
+            is_like_param = is_dense and new is not old
+            if entry.axes and not (is_like_param or self._layout(entry).holds(sharding.local(new))):
                 staged.append(column)
         self.staged = tuple(staged)
         return changes

@@ -11,7 +11,7 @@ from torchgd.backends.memory import Layout
 from torchgd.compiler.program import Program
 from torchgd.language.domains import ELEMENT, shape_over
 from torchgd.language.state import Entry
-from torchgd.language.values import lift
+from torchgd.language.values import Value
 from torchgd.runtime import sharding
 
 
@@ -19,11 +19,12 @@ def allocate(param: Tensor, entry: Entry, value: Any, scalar_device: torch.devic
     """New memory for this entry of this parameter's state, with a tensor's values or a number."""
     dtype = dtype_of(param, entry)
     if not entry.axes:
-        new = torch.empty((), dtype=dtype, device=scalar_device)
-        value = value.reshape(()) if isinstance(value, Tensor) else value
-    elif isinstance(value, Tensor) and value.layout != param.layout:
+        if isinstance(value, Tensor):
+            return value.reshape(()).to(scalar_device, dtype, copy=True)
+        return torch.scalar_tensor(float(value), dtype=dtype, device=scalar_device)
+    if isinstance(value, Tensor) and value.layout != param.layout:
         return value.to(param.device, dtype, copy=True)
-    elif entry.axes == ELEMENT:
+    if entry.axes == ELEMENT:
         new = torch.empty_like(param, dtype=dtype)
     else:
         layout = layout_of(param, has_axes=True).over(entry.axes)
@@ -51,7 +52,8 @@ def layout_of(param: Tensor, has_axes: bool) -> Layout:
 def start_of(entry: Entry, program: Program, group: Mapping[str, Any]) -> float:
     if isinstance(entry.start, str):
         return program.rule.defaults[entry.start]
-    start = lift(entry.start)
+    if not isinstance(start := entry.start, Value):
+        return start
     if start.op == "constant":
         return start.detail
     numbers: Any = program.reads.numbers_of(group)

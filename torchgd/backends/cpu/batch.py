@@ -1,6 +1,8 @@
 """Runs the CPU kernel on a table."""
 
+import ctypes
 from concurrent.futures import Future, wait
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from torchgd.backends.batch import States
 from torchgd.backends.cpu import kernel as job
 from torchgd.backends.cpu import native, threads
 from torchgd.backends.table import Launch, TableBatch
-from torchgd.backends.tiling import FIRST_TILE, TileSizes, Tiling
+from torchgd.backends.tiling import FIRST_TILE, LENGTH, OUTPUTS, TileSizes, Tiling
 from torchgd.compiler.code import select
 from torchgd.compiler.stages import Sweep
 
@@ -19,6 +21,10 @@ TILES = TileSizes(elements=1 << 14, span=128, width=512)
 ELEMENTS_PER_THREAD = 1 << 14  # below this, a thread costs more than it saves
 BITES_PER_THREAD = 16  # each bite costs an atomic operation, which stalls the stream of stores
 MOST_THREADS = 1024
+
+
+def address_of(array: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # five times as fast as `.ctypes`
 
 
 class NumbaBatch(TableBatch):
@@ -59,29 +65,30 @@ class Job:
             sweep.compiled["numba"] = compiled.ctypes, compiled.address, kept
         self._kernel, itself, kept = sweep.compiled["numba"]
         self._tiling, rows = tiling, batch.rows
-        self._owners = np.arange(len(rows)).repeat(tiling.counts)
-        self._most_shares = min(max(tiling.elements // ELEMENTS_PER_THREAD, 1), MOST_THREADS)
-        self._arrays = {
-            job.ROWS: rows,
-            job.TILINGS: tiling.fields,
-            job.OWNERS: self._owners,
-            job.NUMBERS: batch.floats,
-            job.KEPT: np.zeros((len(rows), kept)),
-            job.HAS_BEGUN: batch.has_written if sweep in batch.pipeline.writes else np.zeros(1),
-        }
-        words = np.zeros(job.CURSORS + self._most_shares * job.CURSOR_GAP, np.int64)
-        self._words, self._address = words.data, words.ctypes.data
-        for word, array in self._arrays.items():
-            self._words[word] = array.ctypes.data
-        sizes = [job.ROW_COUNT, job.ROW_BYTES, job.TILES, job.KEPT_BYTES, job.SKIPS, job.ITSELF]
-        words[sizes] = (
-            len(rows),
-            rows.shape[1] * 8,
+        elements = int(tiling.fields[:, LENGTH] @ tiling.fields[:, OUTPUTS])
+        self._most_shares = min(max(elements // ELEMENTS_PER_THREAD, 1), MOST_THREADS)
+        # One allocation: the job and its cursors, the coefficients, the tiles' owners and order.
+        sizes = (
+            job.CURSORS + self._most_shares * job.CURSOR_GAP,
+            len(rows) * kept,
             tiling.tiles,
-            kept * 8,
-            sweep.skip is not None,
-            itself,
+            tiling.tiles,
         )
+        ends = list(accumulate(sizes))
+        memory = np.zeros(ends[-1], np.int64)
+        self._owners, self._order = memory[ends[1] : ends[2]], memory[ends[2] :]
+        self._owners[:] = np.arange(len(rows)).repeat(tiling.counts)
+        self._words = words = memory.data
+        self._address = start = address_of(memory)
+        words[job.KEPT], words[job.OWNERS], words[job.ORDER] = (start + 8 * end for end in ends[:3])
+        words[job.ROWS] = address_of(rows)
+        words[job.NUMBERS] = words[job.ROWS] + rows.nbytes
+        words[job.TILINGS], words[job.ITSELF] = address_of(tiling.fields), itself
+        words[job.ROW_COUNT], words[job.ROW_BYTES] = len(rows), rows.shape[1] * 8
+        words[job.TILES], words[job.KEPT_BYTES] = tiling.tiles, kept * 8
+        words[job.SKIPS] = sweep.skip is not None
+        if sweep in batch.pipeline.writes:
+            words[job.HAS_BEGUN] = address_of(batch.has_written)
         self._team: tuple[int, threads.OpenMP | None] | None = None
 
     def run(self, figures: Tensor) -> None:
@@ -97,9 +104,8 @@ class Job:
 
     def _share_among(self, count: int, openmp: threads.OpenMP | None) -> None:
         words, shares = self._words, min(count, self._most_shares)
-        order = self._arrays[job.ORDER] = self._tile_order(shares)
-        words[job.ORDER], words[job.SHARES] = order.ctypes.data, shares
-        words[job.BITE] = max(len(order) // (shares * BITES_PER_THREAD), 1)
+        self._order[:], words[job.SHARES] = self._tile_order(shares), shares
+        words[job.BITE] = max(len(self._order) // (shares * BITES_PER_THREAD), 1)
         # The whole team, however few have work: OpenMP would end the others, and start them again.
         words[job.TEAM] = count
         words[job.PARALLEL], words[job.THREAD_NUMBER] = openmp or (0, 0)

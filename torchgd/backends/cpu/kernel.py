@@ -39,7 +39,8 @@ def kernel(address: int) -> None:
     shares, first_share = job[SHARES], 0
     if job[TICKET] < 0:
         job[TICKET] = 0
-        words(job[HAS_BEGUN])[0] = 1
+        if job[HAS_BEGUN]:
+            words(job[HAS_BEGUN])[0] = 1
         for index in range(job[ROW_COUNT]):
             row = job[ROWS] + index * job[ROW_BYTES]
             numbers = job[NUMBERS] + 8 * words(row)[GROUP]

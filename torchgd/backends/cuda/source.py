@@ -85,7 +85,7 @@ def _line(position: int, instruction: Instruction, lanes: Lanes) -> str:
     if op in REDUCTIONS:
         return _reduction(op, names, detail[1], lanes)
     if op == "gather":
-        return f"v{position} = tl.load({_gathered(*detail, kind)}{fields['masked']})"
+        return f"v{position} = tl.load({_gathered(kind, *detail)}{fields['masked']})"
     if op == "word":
         return f"v{position} = {_gradient_word(*detail)}"
     fields["detail"] = repr(detail) if math.isfinite(detail or 0) else f"float('{detail}')"
@@ -107,7 +107,7 @@ def _reduction(op: str, factors: list[str], column: int, lanes: Lanes) -> str:
     return f"tl.store({cell} + extra, {function}({terms}, None))"
 
 
-def _gathered(column: int, axis: int, kind: str) -> str:
+def _gathered(kind: str, column: int, axis: int) -> str:
     period, stride = (f"tl.load(beside + {PERIOD_AND_STRIDE[axis] + i})" for i in range(2))
     index = f"(start + lanes) // {period} * {stride} + (start + lanes) % {stride}"
     return f"{ADDRESS.format(detail=column, dtype=kind)} + {index}"

@@ -108,7 +108,8 @@ def reduce(op: str, terms: Tensor, dim: int | None) -> Tensor:
     """Reduce all of a tensor, or one dimension, which is kept."""
     if terms.is_cpu and memory.is_plain(terms) and not terms.requires_grad:
         # torch's sums depend on the number of threads.
-        function, neutral = (np.add, 0) if op == "sum" else (np.maximum, -np.inf)
+        function: Any = np.add if op == "sum" else np.maximum
+        neutral = 0 if op == "sum" else -np.inf
         with np.errstate(all="ignore"):
             result = function.reduce(terms.numpy(), dim, keepdims=dim is not None, initial=neutral)
         return torch.as_tensor(result, device=memory.CPU)

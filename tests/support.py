@@ -73,7 +73,7 @@ def pipeline_of(optimizer):
     """The stages of a step of the optimizer's first parameter."""
     engine, groups = optimizer._stepper, optimizer.param_groups
     _, schedule = engine.trace(groups, Setting.of(groups))
-    return engine.tracer.pipeline(optimizer._survey()[0].program, schedule)
+    return engine.tracers[0].pipeline(optimizer._survey()[0].program, schedule)
 
 
 def params_of(optimizer):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar, Unpack, cast, overload
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
@@ -10,8 +10,10 @@ from torch.optim.optimizer import ParamsT
 
 from torchgd import checkpoint, compat
 from torchgd.checkpoint_in_place import keep_captured_tensors
+from torchgd.compiler.tracer import Tracer
+from torchgd.compiler.tracers import Tracers
 from torchgd.compiler.wrappers import Setting
-from torchgd.hooks import with_hooks_when_watched
+from torchgd.engine_optimizer import EngineOptimizer
 from torchgd.language import Group, State, Value
 from torchgd.language.rule import Rule
 from torchgd.options import Options, check_options, refuse_text, turned_on
@@ -20,20 +22,8 @@ from torchgd.runtime.engine import Engine
 from torchgd.runtime.slot import Slot
 from torchgd.runtime.survey import survey
 
-T = TypeVar("T")
 
-
-class Reading(Generic[T]):
-    """A property that gives way to an attribute, since training code may already use its name."""
-
-    def __init__(self, read: Callable[[Any], T]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
-
-    def __get__(self, optimizer: Any, owner: type | None = None) -> T:
-        return cast(T, self) if optimizer is None else self._read(optimizer)
-
-
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(EngineOptimizer):
     """An optimizer whose whole step is one pass over all tensors. Subclasses write `rule`.
 
     Example:
@@ -89,46 +79,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         # Tracing now reports a faulty rule or option at the line that makes the optimizer.
         self._stepper.trace(self.param_groups, Setting.of(self.param_groups))
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], Any]) -> Any: ...
-
-    @with_hooks_when_watched
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, after calling `closure`, if there is one."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._fused_step()
-        return loss
-
-    @compat.outside_dynamo
-    def _fused_step(self) -> None:
-        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        inputs = {}
-        if grad_scale is not None or found_inf is not None:
-            inputs["grad_scale"] = 1 if grad_scale is None else grad_scale
-            inputs["found_inf"] = 0 if found_inf is None else found_inf
-        self._stepper.step(self.param_groups, self.state, inputs)
-
-    @Reading
-    @compat.outside_dynamo
-    def grad_norm(self) -> Tensor | None:
-        """The last step's global gradient norm, before clipping; None if it took none."""
-        return self._stepper.report("grad_norm")
-
-    @Reading
-    @compat.outside_dynamo
-    def step_skipped(self) -> Tensor:
-        """Whether the last step changed nothing because a gradient was not finite."""
-        skipped = self._stepper.report("step_skipped")
-        return torch.tensor(False) if skipped is None else skipped
-
     @compat.outside_dynamo
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not self._constructing:
+            self._stepper.check_in_charge("add_param_group()")
         # torch compares each new group with all earlier ones, which is quadratic in their number.
         earlier, self.param_groups = self.param_groups, self.param_groups[-1:]
         try:
@@ -148,45 +102,27 @@ class FusedOptimizer(torch.optim.Optimizer):
         """`state_dict()` without what torch.optim's class of the same name does not know."""
         return checkpoint.for_torch(self.state_dict(), self.counts_steps)
 
-    @compat.outside_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copy in a checkpoint of ours or torch's. A wrong one is refused and changes nothing."""
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"expected what state_dict() returns, not {type(state_dict).__name__}")
-        state_dict = dict(state_dict)
-        for pre_hook in compat.load_hooks(self, "pre"):
-            if (replacement := pre_hook(self, state_dict)) is not None:
-                state_dict = replacement
-        # Later steps could not write to inference tensors. Leaving that mode turns gradients on.
-        records = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(records):
-            restored = checkpoint.restore(
-                state_dict, self.param_groups, self._stepper.tracer, type(self)
-            )
-            keep_captured_tensors(restored, self.param_groups, self.state)
-            self.__setstate__(restored)
-        for post_hook in compat.load_hooks(self, "post"):
-            post_hook(self)
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        self._stepper.check_in_charge("load_state_dict()")
+        restored = self._restore(state_dict)
+        keep_captured_tensors(restored, self.param_groups, self.state)
+        self.__setstate__(restored)
+
+    def _restore(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        [tracer] = self._stepper.tracers
+        return checkpoint.restore(state_dict, self.param_groups, tracer, type(self))
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A float32 copy of a 16-bit parameter, with the low bits that `master_weights` keeps."""
         return checkpoint.master_weight(param, self.state.get(param, {}))
 
-    def __getstate__(self) -> dict[str, Any]:
-        scales = getattr(self, compat.TAKES_LOSS_SCALE, False)
-        ours = {"_stepper": self._stepper.settings(), compat.TAKES_LOSS_SCALE: scales}
-        return super().__getstate__() | ours
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        settings: Any = vars(self).get("_stepper", (None, None))
-        if not isinstance(settings, Engine):
-            self._start_engine(sharding.named_group(settings[0]), settings[1])
-
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
         promises = self.counts_steps, self.flushes_state, self._why_not_sparse
         rule = Rule(type(self).__name__, self.rule, self.defaults, *promises)
-        self._stepper = Engine(rule, norm_group, partitioner)
+        self._stepper = Engine(Tracers([Tracer(rule)]), norm_group, partitioner)
+
+    def _check_can_step(self) -> None:
+        """Raise if a step would be wrong now. `Combined` asks this of its members."""
 
     @classmethod
     def _why_not_sparse(cls, group: Mapping[str, Any]) -> str | None:

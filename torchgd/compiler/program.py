@@ -135,7 +135,9 @@ class Program:
     def _share(self, value: Value) -> Value:
         if value.op != "number":
             return value
-        self.shared_options[name := repr(self.reads.numbers[value.detail])] = value.detail
+        # Another rule of the same step may have an option of the same name.
+        name = f"{self.rule.name} {self.reads.numbers[value.detail]}"
+        self.shared_options[name] = value.detail
         return wrappers.Step.input(name)
 
     def _decode(

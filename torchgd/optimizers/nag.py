@@ -97,8 +97,11 @@ class NAG(Momentum):
         return super().__getstate__()
 
     def _fused_step(self) -> None:
-        self._check_outside("step()")
+        self._check_can_step()
         super()._fused_step()
+
+    def _check_can_step(self) -> None:
+        self._check_outside("step()")
 
     def _check_outside(self, action: str) -> None:
         if self._ahead is not None:

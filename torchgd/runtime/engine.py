@@ -12,12 +12,12 @@ from torchgd.backends import memory
 from torchgd.compiler.program import Program
 from torchgd.compiler.schedule import Schedule
 from torchgd.compiler.stages import Call, Sweep
-from torchgd.compiler.tracer import Tracer
+from torchgd.compiler.tracers import Tracers
 from torchgd.compiler.wrappers import Setting
-from torchgd.language.rule import Rule
 from torchgd.runtime import capture, matrices, sharding
 from torchgd.runtime.figures import Figures
 from torchgd.runtime.plan import Gathered, Plan
+from torchgd.runtime.shared import check_distinct
 from torchgd.runtime.slot import Groups
 
 States = MutableMapping[Tensor, Any]
@@ -26,8 +26,8 @@ States = MutableMapping[Tensor, Any]
 class Engine:
     """Holds an optimizer's plan between steps."""
 
-    def __init__(self, rule: Rule, norm_group: Any, partitioner: str | None) -> None:
-        self.tracer, self.norm_group, self.partitioner = Tracer(rule), norm_group, partitioner
+    def __init__(self, tracers: Tracers, norm_group: Any, partitioner: str | None) -> None:
+        self.tracers, self.norm_group, self.partitioner = tracers, norm_group, partitioner
         self.plan: Plan | None = None
         self._figures: Figures | None = None
         self._reports: dict[str, Any] = {}
@@ -45,7 +45,7 @@ class Engine:
                 plan = self._make_plan(groups, Setting.of(groups, bool(inputs)))
                 if (step := plan.gather(groups, states)) is None:
                     raise ValueError(
-                        f"{self.tracer.rule.name}'s rule takes a total for a parameter that has a "
+                        f"{self.tracers.name}'s rule takes a total for a parameter that has a "
                         "gradient but does not require one, and for no other"
                     )
             if memory.is_capturing():
@@ -67,26 +67,32 @@ class Engine:
 
     def trace(self, groups: Groups, setting: Setting) -> tuple[list[tuple[Program, Any]], Schedule]:
         """Programs that stand for the groups', whichever gradients there are, and their totals."""
-        typical = [(p, group) for group in groups for p in self.tracer.typical(group, setting)]
+        typical = [(p, g) for g in groups for p in self.tracers.of(g).typical(g, setting)]
         programs = dict.fromkeys(program for program, _ in typical)
-        schedule, rule = Schedule.of(programs), self.tracer.rule.name
+        check_distinct(programs)
+        schedule = Schedule.of(programs)
         params = (param for group in groups for param in group["params"])
-        if any(p.needs_shape for p in programs) and compat.is_flattened_by_fsdp1(params):
+        shaped = [p.rule.name for p in programs if p.needs_shape]
+        if shaped and compat.is_flattened_by_fsdp1(params):
             raise ValueError(
-                f"{rule}'s rule needs each parameter whole, but FullyShardedDataParallel cuts them "
-                "into flat pieces; use fully_shard"
+                f"{shaped[0]}'s rule needs each parameter whole, but FullyShardedDataParallel cuts "
+                "them into flat pieces; use fully_shard"
             )
         if schedule.rounds and self.partitioner and self.norm_group is None:
             raise ValueError(
                 f"{self.partitioner} shows this optimizer only one rank's gradients, so its norm "
                 'would be local. Pass norm_group= the process group, or "world".'
             )
-        if self.norm_group and any(p.shape_reads.branches and p.own_totals for p in programs):
+        branching = [p.rule.name for p in programs if p.shape_reads.branches and p.own_totals]
+        if self.norm_group and branching:
             raise ValueError(
-                f"{rule}'s rule branches on a size and takes a total, so the processes of "
+                f"{branching[0]}'s rule branches on a size and takes a total, so the processes of "
                 "norm_group could disagree on their totals; use ops.where for the size"
             )
         return typical, schedule
+
+    def check_in_charge(self, action: str) -> None:
+        """Raise if another engine steps these parameters."""
 
     def settings(self) -> tuple[str | None, str | None]:
         """All that a copy of the optimizer needs of this, as plain values."""
@@ -108,7 +114,7 @@ class Engine:
         if figures is None or (figures.schedule, figures.device) != (schedule, device):
             with torch.inference_mode(False):
                 figures = Figures(schedule, device, self.norm_group)
-        return Plan(groups, self.tracer, setting, typical, figures, communicates)
+        return Plan(groups, self.tracers, setting, typical, figures, communicates)
 
     def _run(self, plan: Plan, step: Gathered, states: States, inputs: dict[str, Any]) -> None:
         figures, batches, shared = plan.figures, plan.batches, plan.shared
@@ -134,7 +140,7 @@ class Engine:
         # Only a step that would create state waits for the verdict.
         if (step.drafts or (shared and shared.is_new)) and self.report("step_skipped"):
             return
-        moved = shared.updated() if shared and (batches or plan.communicates) else {}
+        moved = shared.updated(None if plan.communicates else batches) if shared else {}
         torch.autograd.graph.increment_version(plan.stepped)
         if step.drafts:
             self._write_with_drafts(plan, step, states)

@@ -14,7 +14,7 @@ from torchgd.backends import memory
 from torchgd.backends.batch import Batch, States
 from torchgd.compiler.columns import PARAM
 from torchgd.compiler.program import Program
-from torchgd.compiler.tracer import Tracer
+from torchgd.compiler.tracers import Tracers
 from torchgd.compiler.wrappers import Setting
 from torchgd.runtime import matrices, sharding
 from torchgd.runtime.figures import Figures
@@ -42,14 +42,14 @@ class Plan:
     def __init__(
         self,
         groups: Groups,
-        tracer: Tracer,
+        tracers: Tracers,
         setting: Setting,
         typical: list[tuple[Program, dict[str, Any]]],
         figures: Figures,
         communicates: bool,
     ) -> None:
         self.setting, self.figures, self.reports = setting, figures, typical[0][0].reports
-        self._tracer, self._backends = tracer, backends.PREFERRED.copy()
+        self._tracers, self._backends = tracers, backends.PREFERRED.copy()
         self._members, self._places = _members(groups), list(parameters(groups))
         self._params = params = [param for _, _, param in self._places]
         self._sharded = dict.fromkeys(i for i, p in enumerate(params) if sharding.is_sharded(p))
@@ -108,7 +108,7 @@ class Plan:
 
     @property
     def _keeps_derivatives(self) -> bool:
-        return bool(self._tracer.rule.defaults.get("differentiable"))
+        return self._tracers.keep_derivatives
 
     def _inspect(self, suspects: list[int], step: Gathered) -> bool:
         grads, passed = step.grads, {}
@@ -129,7 +129,8 @@ class Plan:
     def _admit(self, index: int, step: Gathered) -> bool:
         param = self._params[index]
         state = step.drafts.get(param) or step.states.get(param, {})
-        slot = Slot(index, self._places[index], state, self._tracer, self.setting)
+        tracer = self._tracers.of(self._places[index][1])
+        slot = Slot(index, self._places[index], state, tracer, self.setting)
         if slot.program.totals.keys() - self._totals or sharding.is_sharded(param) != (
             index in self._sharded
         ):
@@ -189,7 +190,7 @@ class Plan:
                 shares = (
                     shares.zero_() if self.is_alone else torch.zeros_like(shares, device=device)
                 )
-            pipeline = self._tracer.pipeline(program, figures.schedule)
+            pipeline = self._tracers.of(members[0].group).pipeline(program, figures.schedule)
             self.batches.append(backends.load(backend)(members, pipeline, self._numbers, shares))
         self.stepped = [slot.param for slot in slots]
         read = [slot for batch in self.batches if batch.name != "eager" for slot in batch.slots]

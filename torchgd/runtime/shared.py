@@ -1,25 +1,43 @@
-"""State of the whole optimizer, which lives in the first parameter group."""
+"""State of a whole rule, which lives in the first parameter group that follows the rule."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchgd.backends.batch import Batch
 from torchgd.backends.eager.scalars import moved
 from torchgd.compiler.program import Program
 from torchgd.language.group import is_number
+from torchgd.language.rule import Rule
 from torchgd.runtime.figures import Figures
 from torchgd.runtime.state import start_of
 
 
+def check_distinct(programs: Iterable[Program]) -> None:
+    """A step has one input of each name, so two rules cannot both have it."""
+    rules: dict[str, Rule] = {}
+    for program in programs:
+        for name in (*(entry.name for entry, _ in program.shared), *program.shared_options):
+            if (first := rules.setdefault(name, program.rule)) is not program.rule:
+                raise ValueError(
+                    f"{first.name} and {program.rule.name} both keep the shared state {name!r}; "
+                    "give their parameters to one optimizer, as groups"
+                )
+
+
 class SharedState:
     def __init__(self, typical: list[tuple[Program, dict[str, Any]]], figures: Figures) -> None:
-        self._home, self._figures = typical[0][1], figures
+        self._figures = figures
+        firsts = {id(program.rule): group for program, group in reversed(typical)}
+        self._homes: dict[str, dict[str, Any]] = {}
         self._entries: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
         for program, group in reversed(typical):  # so that the first group has the last word
             for entry, value in program.shared:
                 self._entries[entry.name] = entry, program, group, value
+                self._homes[entry.name] = firsts[id(program.rule)]
             for name, position in program.shared_options.items():
                 self._options[name] = program.reads, group, position
         self._code = {name: figures.code(value) for name, (*_, value) in self._entries.items()}
@@ -34,7 +52,7 @@ class SharedState:
             name: reads.numbers_of(group)[i] for name, (reads, group, i) in self._options.items()
         }
         for name, (entry, program, group, _) in self._entries.items():
-            if (value := self._home.get(name)) is None:
+            if (value := self._homes[name].get(name)) is None:
                 value = start_of(entry, program, group)
             if not is_number(value) or (isinstance(value, Tensor) and value.numel() != 1):
                 raise ValueError(
@@ -43,20 +61,26 @@ class SharedState:
             values[name] = value
         return values
 
-    def updated(self) -> dict[str, Tensor]:
-        values = {name: self._figures.evaluate(code) for name, code in self._code.items() if code}
+    def updated(self, batches: list[Batch] | None) -> dict[str, Tensor]:
+        """The new values for the rules that these batches follow, or without any list for all."""
+        stepped = {id(batch.program.rule) for batch in batches or ()}
+        values = {
+            name: self._figures.evaluate(code)
+            for name, code in self._code.items()
+            if code and (batches is None or id(self._entries[name][1].rule) in stepped)
+        }
         return {name: moved(value.detach(), self._figures.device) for name, value in values.items()}
 
     def write(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
             if self._is_in_place(name):
-                self._home[name].copy_(value)
+                self._homes[name][name].copy_(value)
             else:
                 with torch.inference_mode(False):
-                    self._home[name] = value.clone()
+                    self._homes[name][name] = value.clone()
 
     def _is_in_place(self, name: str) -> bool:
-        held = self._home.get(name)
+        held = self._homes[name].get(name)
         return isinstance(held, Tensor) and (held.dtype, held.device) == (
             torch.float64,
             self._figures.device,

@@ -22,9 +22,9 @@ def survey(engine: Engine, groups: Groups, states: Mapping[Tensor, Any]) -> list
     slots, setting = [], Setting.of(groups)
     for index, place in enumerate(parameters(groups)):
         # As in torch.optim, a parameter without a gradient is nobody's concern.
-        param = place[2]
+        param, tracer = place[2], engine.tracers.of(place[1])
         with suppress(*(TypeError, ValueError, RuntimeError) * (param.grad is None)):
-            slots.append(Slot(index, place, states.get(param, {}), engine.tracer, setting))
+            slots.append(Slot(index, place, states.get(param, {}), tracer, setting))
     return slots
 
 

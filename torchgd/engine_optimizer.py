@@ -1,0 +1,101 @@
+"""What an optimizer that an engine steps has, whether it follows one rule or several."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar, cast, overload
+
+import torch
+from torch import Tensor
+
+from torchgd import compat
+from torchgd.hooks import with_hooks_when_watched
+from torchgd.runtime import sharding
+from torchgd.runtime.engine import Engine
+
+T = TypeVar("T")
+
+
+class Reading(Generic[T]):
+    """A property that gives way to an attribute, since training code may already use its name."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> T:
+        return cast(T, self) if optimizer is None else self._read(optimizer)
+
+
+class EngineOptimizer(torch.optim.Optimizer):
+    """The base of `FusedOptimizer` and `Combined`."""
+
+    _stepper: Engine
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Any]) -> Any: ...
+
+    @with_hooks_when_watched
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, after calling `closure`, if there is one."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._fused_step()
+        return loss
+
+    @compat.outside_dynamo
+    def _fused_step(self) -> None:
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        inputs = {}
+        if grad_scale is not None or found_inf is not None:
+            inputs["grad_scale"] = 1 if grad_scale is None else grad_scale
+            inputs["found_inf"] = 0 if found_inf is None else found_inf
+        self._stepper.step(self.param_groups, self.state, inputs)
+
+    @Reading
+    @compat.outside_dynamo
+    def grad_norm(self) -> Tensor | None:
+        """The last step's global gradient norm, before clipping; None if it took none."""
+        return self._stepper.report("grad_norm")
+
+    @Reading
+    @compat.outside_dynamo
+    def step_skipped(self) -> Tensor:
+        """Whether the last step changed nothing because a gradient was not finite."""
+        skipped = self._stepper.report("step_skipped")
+        return torch.tensor(False) if skipped is None else skipped
+
+    @compat.outside_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copy in a checkpoint of ours or torch's. A wrong one is refused and changes nothing."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"expected what state_dict() returns, not {type(state_dict).__name__}")
+        state_dict = dict(state_dict)
+        for pre_hook in compat.load_hooks(self, "pre"):
+            if (replacement := pre_hook(self, state_dict)) is not None:
+                state_dict = replacement
+        # Later steps could not write to inference tensors. Leaving that mode turns gradients on.
+        records = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(records):
+            self._load(state_dict)
+        for post_hook in compat.load_hooks(self, "post"):
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        scales = getattr(self, compat.TAKES_LOSS_SCALE, False)
+        ours = {"_stepper": self._stepper.settings(), compat.TAKES_LOSS_SCALE: scales}
+        return super().__getstate__() | ours
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        settings: Any = vars(self).get("_stepper", (None, None))
+        if not isinstance(settings, Engine):
+            self._start_engine(sharding.named_group(settings[0]), settings[1])
+
+    def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
+        raise NotImplementedError
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        raise NotImplementedError

@@ -7,6 +7,7 @@ import torch
 from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam
 
 from torchgd import lr_scheduler, ops, surfaces, swa_utils, testing
+from torchgd.combining.combined import Combined
 from torchgd.descent import Path as Path  # not in __all__, where it would shadow pathlib's
 from torchgd.descent import minimize
 from torchgd.explanation import explain
@@ -45,6 +46,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Combined",
     "FusedOptimizer",
     "Group",
     "History",

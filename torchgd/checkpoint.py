@@ -20,6 +20,7 @@ from torchgd.compiler import codecs
 from torchgd.compiler.code import linearize
 from torchgd.compiler.codecs import LOW_BITS
 from torchgd.compiler.tracer import ANY_SHAPE, Tracer
+from torchgd.compiler.tracers import MEMBER
 from torchgd.compiler.wrappers import Setting
 from torchgd.language.domains import ELEMENT
 from torchgd.language.group import is_number, is_sequence
@@ -32,7 +33,7 @@ from torchgd.runtime.state import allocate, check_entry
 
 StateDict = dict[str, Any]
 
-OWN_OPTIONS = {*Extras.__optional_keys__, "eps_inside_sqrt"}
+OWN_OPTIONS = {*Extras.__optional_keys__, "eps_inside_sqrt", MEMBER}
 # How this process runs the step is not the checkpoint's business.
 LOCAL_OPTIONS = ("params", "fused", "foreach", "capturable")
 # Any rule may have these, in a 16-bit mode.
@@ -100,13 +101,17 @@ def master_weight(param: Tensor, state: Mapping[str, Any]) -> Tensor:
     return master
 
 
-def restore(state_dict: StateDict, groups: Groups, tracer: Tracer, cls: type) -> StateDict:
-    """The `state` and `param_groups` that a checkpoint stands for, checked and copied."""
+def check_keys(state_dict: StateDict) -> None:
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError(
             "an optimizer's checkpoint has the keys 'state' and 'param_groups', "
             f"but this one has {list(state_dict)[:5]}"
         )
+
+
+def restore(state_dict: StateDict, groups: Groups, tracer: Tracer, cls: type) -> StateDict:
+    """The `state` and `param_groups` that a checkpoint stands for, checked and copied."""
+    check_keys(state_dict)
     saved_groups, saved_states = state_dict["param_groups"], dict(state_dict["state"])
     if len(saved_groups) != len(groups):
         raise ValueError(

@@ -72,6 +72,10 @@ def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[...
     return list(getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks").values())
 
 
+def save_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[..., Any]]:
+    return list(getattr(optimizer, f"_optimizer_state_dict_{when}_hooks").values())
+
+
 # GradScaler hands an optimizer with this attribute `grad_scale` and `found_inf`.
 TAKES_LOSS_SCALE = "_step_supports_amp_scaling"
 

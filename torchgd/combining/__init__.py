@@ -1,0 +1,1 @@
+"""Several fused optimizers as one."""

@@ -96,7 +96,7 @@ optimizer = Mine([p], {{}})
 optimizer.step()
 from torchgd.backends.cpu.kernel import compile_kernel
 [sweep] = optimizer._stepper.plan.batches[0].pipeline.sweeps
-print(p.item(), compile_kernel(sweep.kernel_code, False).cache_hits)
+print(p.item(), compile_kernel(sweep.kernel_code, False, None).cache_hits)
 """
 
 

@@ -255,7 +255,7 @@ def test_sparse_gradients(backend, name, options):
         table, dense = pair.params
         pair.step([None if rows is None else sparse_gradient(table, rows), torch.randn_like(dense)])
         pair.assert_agree(served=False)
-    assert [row.backend for row in torchgd.explain(pair.ours)] == ["eager", backend.name]
+    backend.assert_serves(pair.ours)
     if "momentum" in options:
         assert pair.ours.state[table]["momentum_buffer"].coalesce()._nnz() == 5
 
@@ -272,7 +272,7 @@ def test_sparse_gradients_of_16_bit_weights_equal_dense_ones(name, options, spar
         sparse.grad = dense.grad.to_sparse(sparse_dims)
         optimizer.step()
     assert_near(optimizer.master_weight(sparse), optimizer.master_weight(dense))
-    assert [row.backend for row in torchgd.explain(optimizer)] == ["eager", "numba"]
+    assert [row.backend for row in torchgd.explain(optimizer)] == ["numba", "numba"]
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad"])

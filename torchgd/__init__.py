@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam
+from torch.optim import LBFGS, Adafactor, Muon, Optimizer
 
 from torchgd import lr_scheduler, ops, surfaces, swa_utils, testing
 from torchgd.descent import Path as Path  # not in __all__, where it would shadow pathlib's
@@ -27,6 +27,7 @@ from torchgd.optimizers.radam import RAdam
 from torchgd.optimizers.rmsprop import RMSprop
 from torchgd.optimizers.rprop import Rprop
 from torchgd.optimizers.sgd import SGD
+from torchgd.optimizers.sparse_adam import SparseAdam
 from torchgd.options import Options
 from torchgd.scaling import MinMax, ZScore
 from torchgd.training import History, fit

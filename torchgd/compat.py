@@ -87,6 +87,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values as they are. The public methods want it coalesced."""
+    return tensor._indices(), tensor._values()
+
+
 def key_set(tensor: Tensor) -> int:
     """Its dispatch keys, which show its layout, its kind of device and any lazy bits."""
     return torch._C._dispatch_keys(tensor).raw_repr()

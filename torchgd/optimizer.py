@@ -184,12 +184,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._start_engine(sharding.named_group(settings[0]), settings[1])
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
-        promises = self.counts_steps, self.flushes_state, self._why_not_sparse
+        promises = self.counts_steps, self.flushes_state, self._refusal
         rule = Rule(type(self).__name__, self.rule, self.defaults, *promises)
         self._stepper = Engine(rule, norm_group, partitioner)
 
     @classmethod
-    def _why_not_sparse(cls, group: Mapping[str, Any]) -> str | None:
+    def _refusal(cls, group: Mapping[str, Any], is_sparse: bool) -> str | None:
+        """Why the rule cannot take such a gradient, if it cannot."""
+        if not is_sparse:
+            return None
         if not cls.takes_sparse:
             return f"{cls.__name__} does not support sparse gradients{cls._sparse_advice}"
         if group.get("weight_decay"):

@@ -34,6 +34,7 @@ class Batch(ABC):
     ) -> None:
         self.slots, self.pipeline, self.numbers, self.shares = slots, pipeline, numbers, shares
         self.program, self.device = slots[0].program, slots[0].param.device
+        self.moving = slots[0].moving if slots[0].sparse else None
         self.indices = np.array([slot.index for slot in slots])
         self.has_written = np.zeros(1, np.int64)  # an array, so that machine code can set it
         # For each column of work, one flat tensor and where each parameter's part of it starts.

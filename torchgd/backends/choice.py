@@ -24,14 +24,14 @@ def _obstacle(group: Mapping[str, Any], tensors: list[Tensor], sparse: bool) -> 
         return "fused=False"
     if group.get("differentiable"):
         return "differentiable=True"
-    if sparse:
-        return "sparse gradient"
     if (name := backends.PREFERRED.get(param.device.type)) is None:
         return f"no kernel for {param.device.type} tensors"
     if name == "eager":
         return "use_backend('eager')"
     if exotic := [tensor for tensor in tensors if not is_plain(tensor)]:
         return f"not a plain dense tensor ({type(exotic[0]).__name__})"
+    if sparse and not all(tensor.is_contiguous() for tensor in tensors):
+        return "sparse gradient of a tensor that is not contiguous"
     return failure_of(name, param.device) or backends.load(name).obstacle(param.dtype.to_real())
 
 

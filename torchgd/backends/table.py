@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from math import prod
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from torchgd import compat
+from torchgd.backends import sparse
 from torchgd.backends.batch import Batch, States
 from torchgd.backends.tiling import OUTPUTS, SEGMENTS, TileSizes, Tiling
 from torchgd.compiler.code import REDUCTIONS
-from torchgd.compiler.columns import GRAD
+from torchgd.compiler.columns import GRAD, WORDS
 from torchgd.compiler.stages import Pipeline, Sweep
 from torchgd.language import shapes
 
@@ -38,7 +40,7 @@ class TableBatch(Batch):
         self._numbers_version = -1
 
         words = self.program.formats.grad.itemsize // 2
-        rows[:, :GRAD] = [(s.offset, s.index, s.new, s.count * words) for s in slots]
+        rows[:, : WORDS + 1] = [(s.offset, s.index, s.new, s.count * words) for s in slots]
         for column, which in pipeline.sizes.items():
             rows[:, column] = [shapes.size(which, slot.whole_shape) for slot in slots]
         for column in pipeline.work.keys() - self._passing:
@@ -47,6 +49,7 @@ class TableBatch(Batch):
         self._staged = [(row, c) for row, slot in enumerate(slots) for c in slot.staged]
         self._copies: list[Tensor] = []
         self._originals: list[Tensor] = []
+        self.held: list[Any] = []  # what the table points at for one step
         self._partials: list[Tensor] = []
         # Everything is compiled now, so that no failure comes between two writes.
         self._launches = {sweep: self._launches_for(sweep) for sweep in pipeline.sweeps}
@@ -60,6 +63,18 @@ class TableBatch(Batch):
     @abstractmethod
     def bind_sum(self, partials: Tensor, position: int) -> Launch:
         """Add up a share's partial results, in a fixed order."""
+
+    def name_rows(
+        self, row: int, grad: Tensor, size: int, moving: list[Tensor]
+    ) -> tuple[int, int, Tensor]:
+        """The address and number of the pairs for a sparse gradient, and its values."""
+        _, keys, values = sparse.named_rows(self.slots[row].name, grad, grad.dtype, moving)
+        values = values.resolve_conj().resolve_neg().contiguous()
+        starts = torch.arange(len(keys), device=self.device) * (
+            size * self.program.formats.grad.itemsize
+        )
+        self.held.append(pairs := torch.stack([keys, starts + values.data_ptr()], 1))
+        return pairs.data_ptr(), len(keys), values
 
     def point_at(self, addresses: np.ndarray) -> None:
         self._addresses[:] = addresses.take(self.indices, 0)[:, : self._addresses.shape[1]]
@@ -77,12 +92,16 @@ class TableBatch(Batch):
             super().begin(grads, states)
         if self._staged:
             self._stage(states)
+        if self.slots[0].sparse:
+            for row, slot in enumerate(self.slots):
+                self._point_at_rows(row, slot, grads[slot.index], states)
 
     def run(self, sweep: Sweep, figures: Tensor) -> None:
         for launch in self._launches[sweep]:
             launch(figures)
 
     def end(self) -> None:
+        self.held.clear()
         if self._passing:
             super().end()
         if self._originals:
@@ -109,6 +128,17 @@ class TableBatch(Batch):
         if sweep.folds and (folded := tiling.folded(sizes)).tiles:
             launches += [self.bind(fold, folded) for fold in sweep.folds]
         return launches
+
+    def _point_at_rows(self, row: int, slot: "Slot", grad: Tensor, states: States) -> None:
+        moving = [slot.tensor(column, states) for column in slot.moving]
+        size = prod(slot.layout.shape[grad.sparse_dim() :]) * (1 + self.program.formats.is_complex)
+        pairs, count, values = self.name_rows(row, grad, size, moving)
+        self.held.append(values)
+        self.rows[row, WORDS : GRAD + 1] = values.nbytes // 2, pairs, count, size, values.data_ptr()
+        for column, tensor in zip(slot.moving, moving, strict=True):
+            self.held.append(rows := compat.sparse_parts(tensor)[1])
+            self.rows[row, column] = rows.data_ptr()
+        self.is_changed = True
 
     def _point(self, column: int, flat: Tensor, offsets: Any) -> None:
         self.rows[:, column] = flat.data_ptr() + flat.itemsize * np.asarray(offsets)

@@ -29,6 +29,7 @@ class TileSizes(NamedTuple):
     elements: int  # of a contiguous tile
     span: int  # of a tile that reduces across contiguous runs
     width: int
+    sparse: int  # the tiles of a parameter with a sparse gradient
 
 
 class Tiling:
@@ -42,6 +43,8 @@ class Tiling:
 
     @classmethod
     def of(cls, sweep: Sweep, slots: list["Slot"], sizes: TileSizes) -> "Tiling":
+        if slots[0].sparse:  # a fixed number of tiles share out however many rows a step has
+            return cls(np.array([_fields(sizes.sparse, 1, 1, sizes, 1)] * len(slots)))
         if sweep.axes == ELEMENT and not slots[0].program.has_axes:
             return cls(np.array([_fields(slot.count, 1, 1, sizes) for slot in slots]))
         return cls(

@@ -28,7 +28,7 @@ class Rule:
     defaults: Mapping[str, Any]
     counts_steps: bool
     flushes_state: bool
-    why_not_sparse: Callable[[Mapping[str, Any]], str | None]
+    refusal: Callable[[Mapping[str, Any], bool], str | None]  # of a sparse or a dense gradient
 
     def __call__(self, p: Value, g: Value, state: State, group: Group) -> Value:
         notes = recording.current()

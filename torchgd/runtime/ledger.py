@@ -22,7 +22,7 @@ class Ledger:
 
     def __init__(self, params: list[Tensor]) -> None:
         self._params = params
-        self._names: list[tuple[str, ...] | None] = [None] * len(params)
+        self._names: list[tuple[str | None, ...] | None] = [None] * len(params)
         self.has_grad, self._suspects = np.zeros((2, len(params)), np.int64)
         self._cells = np.zeros((3, len(params), 0), np.int64)
         self._scanner = None
@@ -45,8 +45,8 @@ class Ledger:
         news, count = self._scanner.compare(grads, states, held)
         return news, self._suspects[:count].tolist() if count else []
 
-    def enter(self, index: int, names: tuple[str, ...], written: list[Tensor]) -> None:
-        """Note a parameter and its state, which have been checked."""
+    def enter(self, index: int, names: tuple[str | None, ...], written: list[Tensor]) -> None:
+        """Note a parameter and its state, which have been checked. A name of None is not watched."""
         if (width := 1 + len(written)) > self.addresses.shape[1]:
             self._widen(width)
         self._names[index], self._cells[:, index] = names, 0

@@ -84,10 +84,11 @@ class Plan:
         step = Gathered(grads, states, {}, [])
         news, suspects = self._ledger.scan(grads, states, step.held)
         if suspects:
+            if not all(i & 1 == 0 and self._slots[i >> 1].sparse for i in suspects):
+                news |= GRADS_MOVED
             with torch.inference_mode(False), torch.set_grad_enabled(self._keeps_derivatives):
                 if not self._inspect(suspects, step):
                     return None
-            news |= GRADS_MOVED
             if step.drafts:
                 step = step._replace(states=ChainMap[Tensor, Any](step.drafts, states))  # type: ignore[arg-type]
         if news & (OTHER_ROWS | WRITTEN_MOVED) or not self._can_keep_batches():
@@ -115,6 +116,8 @@ class Plan:
         for index, is_in_doubt in (divmod(suspect, 2) for suspect in suspects):
             grad, param = grads[index], self._params[index]
             is_in_doubt = is_in_doubt or (grad.dtype, grad.layout) != self._slots[index].grad_kind
+            if not is_in_doubt and self._slots[index].moving:
+                is_in_doubt = not self._slots[index].keeps_moving(step.states)
             if is_in_doubt and not self._admit(index, step):
                 return False
             grads[index] = self._slots[index].gradient(grad)
@@ -137,8 +140,11 @@ class Plan:
         with torch.no_grad():
             if changes := slot.complete(state):
                 state = step.drafts[param] = {**state, **changes}
-        names = tuple(entry.name for entry in slot.program.entries)
+        names: tuple[Any, ...] = tuple(entry.name for entry in slot.program.entries)
         written = [param, *(state[name] for name in names)]
+        names = tuple(
+            None if column in slot.moving else n for column, n in enumerate(names, PARAM + 1)
+        )
         self._ledger.enter(index, names, list(map(sharding.local, written)))
         slot.offset = self._numbers.place(slot.program.reads, slot.group)
         self._slots[index], self._is_batched = slot, False
@@ -192,7 +198,13 @@ class Plan:
             pipeline = self._tracer.pipeline(program, figures.schedule)
             self.batches.append(backends.load(backend)(members, pipeline, self._numbers, shares))
         self.stepped = [slot.param for slot in slots]
-        read = [slot for batch in self.batches if batch.name != "eager" for slot in batch.slots]
+        read = [
+            slot
+            for batch in self.batches
+            if batch.name != "eager"
+            for slot in batch.slots
+            if not slot.sparse
+        ]
         self._read_by_kernels = np.array([slot.index for slot in read], np.int64)
         self._grad_sizes = np.array(
             [s.count * s.program.formats.grad.itemsize for s in read], np.int64

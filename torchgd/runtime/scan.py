@@ -122,6 +122,8 @@ def scan(address: int) -> None:
             tensor = param if column else grad
             if column > 1:
                 name = call(job[TUPLE_ITEM], names, column - 2)
+                if name == job[NONE]:
+                    continue
                 tensor = call(job[DICT_ITEM], state, name) if state else 0
                 if tensor:  # another thread may drop it while a kernel runs
                     call_for_int(job[APPEND], job[HELD], tensor)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgd import compat
-from torchgd.backends import choice, memory
+from torchgd.backends import choice, memory, sparse
 from torchgd.backends.memory import Layout
 from torchgd.compiler.codecs import FORMATS
 from torchgd.compiler.columns import PARAM
@@ -49,12 +49,27 @@ class Slot:
         self._rule, self.whole_shape = tracer.rule, tuple(param.shape)
         self.differentiable = bool(self._rule.defaults.get("differentiable"))
         self._check_kinds()
+        is_sparse = like.layout != torch.strided or param.is_sparse
+        # Repeated rows are summed in at least float32.
+        grad_dtype = torch.promote_types(like.dtype, torch.float32) if is_sparse else like.dtype
         self.program = program = tracer.find(
-            self.group, setting, self.whole_shape, param.dtype, state, like.dtype
+            self.group, setting, self.whole_shape, param.dtype, state, grad_dtype
         )
+        self._grad_dtype = grad_dtype
         self._check_shape()
-        # Only a sweep that reads nothing but the gradient may leave out the other rows.
-        self.sparse = like.layout != param.layout and program.is_elementwise
+        # The columns whose tensors hold only some rows.
+        entries = enumerate(program.entries, PARAM + 1)
+        moving = {
+            c: e.name for c, e in entries if e.follows_gradient or (e.axes and param.is_sparse)
+        }
+        held = (state.get(name) for name in moving.values())
+        # Rows can be left out only if no reduction and no dense state would miss them.
+        self.sparse = (
+            is_sparse
+            and program.is_elementwise
+            and all(getattr(t, "is_sparse", True) for t in held)
+        )
+        self.moving = (*[PARAM] * param.is_sparse, *moving) if self.sparse else ()
         self.layout = layout_of(param, program.has_axes)
         self.count = self.layout.numel * (1 + param.is_complex())  # of reals
 
@@ -102,7 +117,11 @@ class Slot:
             if new is not old:
                 changes[entry.name] = new
             is_like_param = is_dense and new is not old
-            if entry.axes and not (is_like_param or self._layout(entry).holds(sharding.local(new))):
+            if (
+                entry.axes
+                and column not in self.moving
+                and not (is_like_param or self._layout(entry).holds(sharding.local(new)))
+            ):
                 staged.append(column)
         self.staged = tuple(staged)
         return changes
@@ -116,31 +135,59 @@ class Slot:
             )
         if memory.is_plain(grad) and not memory.fits_storage(grad):
             raise RuntimeError(f"the gradient of {self.name} {memory.FREED}")
+        if self.sparse:
+            return self._sparse_gradient(grad)
         if grad.layout != torch.strided:
-            self._check_sparse()
-        if grad.layout != self.param.layout and not self.sparse:
-            grad = grad.to_dense()
+            self._check_layout()
+            indices, _, values = sparse.named_rows(
+                self.name, grad.to_sparse_coo(), self._grad_dtype, []
+            )
+            grad = values.new_zeros(grad.shape).index_put_(tuple(indices), values)
         if self.obstacle:
             return grad.resolve_conj().resolve_neg()
         return grad if self.layout.holds(grad) else self.layout.copy_of(grad)
+
+    def keeps_moving(self, states: Mapping[Tensor, Any]) -> bool:
+        """Whether its sparse state, which the ledger cannot describe, is still as it was."""
+        state, param = states.get(self.param, {}), self.param
+        for entry in (self.program.entries[c - PARAM - 1] for c in self.moving if c != PARAM):
+            if not (isinstance(held := state.get(entry.name), Tensor) and held.is_sparse):
+                return False
+            if (held.shape, held.dtype, held.device) != (
+                param.shape,
+                dtype_of(param, entry),
+                param.device,
+            ):
+                return False
+        return True
+
+    def _sparse_gradient(self, grad: Tensor) -> Tensor:
+        self._check_layout()
+        if not grad.is_sparse:
+            grad = grad.to_sparse_coo()
+        indices, values = compat.sparse_parts(grad)
+        if not (memory.fits_storage(indices) and memory.fits_storage(values)):
+            raise RuntimeError(f"the gradient of {self.name} {memory.FREED}")
+        return grad if grad.dtype == self._grad_dtype else grad.to(self._grad_dtype)
 
     def _layout(self, entry: Entry) -> Layout:
         return self.layout.over(entry.axes) if self.program.has_axes else self.layout
 
     def _buffer(self, entry: Entry, old: Tensor | None) -> Tensor:
         param, dtype = self.param, dtype_of(self.param, entry)
-        if old is None and entry.follows_gradient and self.sparse:
-            grad: Any = param.grad
-            indices = torch.empty((grad.sparse_dim(), 0), dtype=torch.int64, device=param.device)
-            values = param.new_empty((0, *param.shape[grad.sparse_dim() :]), dtype=dtype)
+        is_moving = self.sparse and (entry.follows_gradient or param.is_sparse)
+        if old is None and is_moving:
+            dims = (param if param.grad is None else param.grad).sparse_dim()
+            indices = torch.empty((dims, 0), dtype=torch.int64, device=param.device)
+            values = torch.empty((0, *param.shape[dims:]), dtype=dtype, device=param.device)
             return torch.sparse_coo_tensor(
                 indices, values, param.shape, device=param.device, check_invariants=False
             )
         if old is None:
             return allocate(param, entry, start_of(entry, self.program, self.group), param.device)
-        if old.is_sparse and not (self.sparse or param.is_sparse):
+        if old.is_sparse and not is_moving:
             old = old.to_dense()
-        if old.dtype != dtype or self._is_worth_reordering(entry, old):
+        if old.dtype != dtype or (not is_moving and self._is_worth_reordering(entry, old)):
             return allocate(param, entry, old, param.device)
         return old
 
@@ -191,11 +238,11 @@ class Slot:
             )
         if grad_dtype.is_complex != param.is_complex():
             raise TypeError(f"{self.name} is {param.dtype}, but its gradient is {grad_dtype}")
-        if grad_layout != torch.strided:
-            self._check_sparse()
+        if param.grad is not None:
+            self._check_layout()
 
-    def _check_sparse(self) -> None:
-        if refusal := self._rule.why_not_sparse(self.group):
+    def _check_layout(self) -> None:
+        if refusal := self._rule.refusal(self.group, self.grad_kind[1] != torch.strided):
             raise RuntimeError(f"{refusal} ({self.name})")
 
     def _check_shape(self) -> None:

@@ -1,7 +1,7 @@
 """Runs the CPU kernel on a table."""
 
-import ctypes
 from concurrent.futures import Future, wait
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -9,22 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgd import compat
 from torchgd.backends.batch import States
 from torchgd.backends.cpu import kernel as job
 from torchgd.backends.cpu import native, threads
+from torchgd.backends.cpu.grouping import Grouper
+from torchgd.backends.cpu.native import address_of
 from torchgd.backends.table import Launch, TableBatch
 from torchgd.backends.tiling import FIRST_TILE, LENGTH, OUTPUTS, TileSizes, Tiling
 from torchgd.compiler.code import select
 from torchgd.compiler.stages import Sweep
 
-TILES = TileSizes(elements=1 << 14, span=128, width=512)
+TILES = TileSizes(elements=1 << 14, span=128, width=512, sparse=128)
 ELEMENTS_PER_THREAD = 1 << 14  # below this, a thread costs more than it saves
 BITES_PER_THREAD = 16  # each bite costs an atomic operation, which stalls the stream of stores
 MOST_THREADS = 1024
-
-
-def address_of(array: Any) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # five times as fast as `.ctypes`
 
 
 class NumbaBatch(TableBatch):
@@ -49,7 +48,29 @@ class NumbaBatch(TableBatch):
         terms, cell = partials.numpy(), self.shares.numpy()[position, ...]
         return lambda _: np.einsum("i->", terms, out=cell)
 
+    def name_rows(
+        self, row: int, grad: Tensor, size: int, moving: list[Tensor]
+    ) -> tuple[int, int, Tensor]:
+        if moving and [tensor.sparse_dim() for tensor in moving] != [grad.sparse_dim()]:
+            pairs, count, values = super().name_rows(row, grad, size, moving)
+        else:
+            indices, values = compat.sparse_parts(grad)
+            values = values.resolve_conj().resolve_neg().contiguous()
+            pairs, count = self._groupers[row](indices.contiguous(), values, size, *moving)
+        self.named[0] += count * size
+        return pairs, count, values
+
+    @cached_property
+    def _groupers(self) -> list[Grouper]:
+        return [Grouper(s.name, s.layout.shape, self.program.formats.grad) for s in self.slots]
+
+    @cached_property
+    def named(self) -> list[int]:
+        """A cell with the number of elements that this step's sparse gradients name."""
+        return [0]
+
     def begin(self, grads: list[Any], states: States) -> None:
+        self.named[0] = 0
         super().begin(grads, states)
         for position, option in self.numbers.tensors.items():
             self.floats[position] = option.item()
@@ -59,17 +80,19 @@ class Job:
     """A compiled kernel, and the words that point it at a table."""
 
     def __init__(self, batch: NumbaBatch, sweep: Sweep, tiling: Tiling) -> None:
-        if "numba" not in sweep.compiled:
-            compiled = job.compile_kernel(sweep.kernel_code, bool(sweep.along))
+        moving = batch.moving
+        if (key := ("numba", moving)) not in sweep.compiled:
+            compiled = job.compile_kernel(sweep.kernel_code, bool(sweep.along), moving)
             kept = len(select(sweep.kernel_code.prepare, "keep"))
-            sweep.compiled["numba"] = compiled.ctypes, compiled.address, kept
-        self._kernel, itself, kept = sweep.compiled["numba"]
+            sweep.compiled[key] = compiled.ctypes, compiled.address, kept
+        self._kernel, itself, kept = sweep.compiled[key]
         self._tiling, rows = tiling, batch.rows
         elements = int(tiling.fields[:, LENGTH] @ tiling.fields[:, OUTPUTS])
-        self._most_shares = min(max(elements // ELEMENTS_PER_THREAD, 1), MOST_THREADS)
+        self._elements = [elements] if moving is None else batch.named
+        most_shares = min(tiling.tiles, MOST_THREADS) or 1
         # One allocation: the job and its cursors, the coefficients, the tiles' owners and order.
         sizes = (
-            job.CURSORS + self._most_shares * job.CURSOR_GAP,
+            job.CURSORS + most_shares * job.CURSOR_GAP,
             len(rows) * kept,
             tiling.tiles,
             tiling.tiles,
@@ -89,11 +112,13 @@ class Job:
         words[job.SKIPS] = sweep.skip is not None
         if sweep in batch.pipeline.writes:
             words[job.HAS_BEGUN] = address_of(batch.has_written)
-        self._team: tuple[int, threads.OpenMP | None] | None = None
+        self._team: tuple[int, int, threads.OpenMP | None] | None = None
 
     def run(self, figures: Tensor) -> None:
         words = self._words
-        team = 1 if self._most_shares == 1 else torch.get_num_threads(), threads.openmp
+        useful = self._elements[0] // ELEMENTS_PER_THREAD
+        count = torch.get_num_threads() if useful > 1 else 1
+        team = min(useful, count, self._tiling.tiles, MOST_THREADS) or 1, count, threads.openmp
         if team != self._team:
             self._share_among(*team)
         words[job.TICKET], words[job.FIGURES] = -1, figures.data_ptr()
@@ -102,14 +127,14 @@ class Job:
         else:
             self._run_on_pool()
 
-    def _share_among(self, count: int, openmp: threads.OpenMP | None) -> None:
-        words, shares = self._words, min(count, self._most_shares)
+    def _share_among(self, shares: int, count: int, openmp: threads.OpenMP | None) -> None:
+        words = self._words
         self._order[:], words[job.SHARES] = self._tile_order(shares), shares
         words[job.BITE] = max(len(self._order) // (shares * BITES_PER_THREAD), 1)
         # The whole team, however few have work: OpenMP would end the others, and start them again.
         words[job.TEAM] = count
         words[job.PARALLEL], words[job.THREAD_NUMBER] = openmp or (0, 0)
-        self._team = count, openmp
+        self._team = shares, count, openmp
 
     def _tile_order(self, shares: int) -> np.ndarray:
         """The tiles of the first share, then those of the second, and so on.

@@ -14,12 +14,13 @@ from numba import types
 from numba.core import cgutils
 
 from torchgd.backends.cpu.native import WORD, intrinsic
-from torchgd.backends.tiling import PERIOD_AND_STRIDE
+from torchgd.backends.tiling import LENGTH, PERIOD_AND_STRIDE
 from torchgd.compiler.code import REDUCTIONS, Code, Instruction, select
-from torchgd.compiler.columns import GRAD, WORDS
+from torchgd.compiler.columns import GRAD, NAMED, NAMED_COUNT, ROW_SIZE, WORDS
 
 # Elements at a time: few enough squares to add up in float32, and to gather on the stack.
 BLOCK = 512
+ROWS_AHEAD = 8
 NEUTRAL = {"sum": 0.0, "amax": -inf}
 
 DOUBLE = ir.DoubleType()
@@ -94,8 +95,63 @@ class Emitter:
 
     def along(self, start: ir.Value, stop: ir.Value, cell: ir.Value) -> None:
         """Sweep a range, and leave each reduction's result in one cell."""
-        builder = self.builder
+        with self.totals(cell) as totals:
+            self.sweep(start, stop, totals)
+
+    def over_rows(
+        self, part: ir.Value, _: ir.Value, cell: ir.Value, moving: tuple[int, ...]
+    ) -> None:
+        """Sweep one tile's part of the rows that a sparse gradient names."""
+        builder, dense = self.builder, self.addresses
+        pairs, count, size = (self.word(self.row, c) for c in (NAMED, NAMED_COUNT, ROW_SIZE))
+        parts = self.word(self.beside, LENGTH)
+        first, last = (
+            builder.sdiv(builder.mul(count, p), parts) for p in (part, builder.add(part, WORD(1)))
+        )
+        with (
+            self.totals(cell) as totals,
+            cgutils.for_range_slice(builder, first, last, WORD(1)) as (k, _),
+        ):
+            pair = builder.add(pairs, builder.mul(k, WORD(16)))
+            start, self.addresses = builder.mul(self.word(pair, 0), size), dense.copy()
+            is_far = builder.icmp_signed("<", builder.add(k, WORD(ROWS_AHEAD)), count)
+            ahead = builder.select(is_far, builder.add(pair, WORD(16 * ROWS_AHEAD)), pair)
+            # Shifted so that the element's place in the parameter finds it in every column.
+            for access in (i for i in select(self.code, "load", "store") if i.per_element):
+                itemsize, base = WORD(access.dtype.itemsize), dense[access]
+                if access.detail == GRAD:
+                    base = builder.sub(self.word(pair, 1), builder.mul(start, itemsize))
+                elif access.detail in moving:
+                    base = builder.add(
+                        base, builder.mul(builder.sub(builder.mul(k, size), start), itemsize)
+                    )
+                elif access.op == "load":
+                    row_bytes = builder.mul(size, itemsize)
+                    self.prefetch(
+                        builder.add(base, builder.mul(self.word(ahead, 0), row_bytes)), row_bytes
+                    )
+                self.addresses[access] = base
+            self.sweep(start, builder.add(start, size), totals)
+
+    def prefetch(self, address: ir.Value, size: ir.Value) -> None:
+        """The processor cannot guess which row comes next, but follows one once it has begun."""
+        builder, byte, flag = self.builder, ir.IntType(8), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), flag, flag, flag])
+        prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        size = builder.select(builder.icmp_signed("<", size, WORD(512)), size, WORD(512))
+        with cgutils.for_range_slice(builder, WORD(0), size, WORD(64)) as (offset, _):
+            builder.call(prefetch, [self.pointer(address, byte, offset), flag(1), flag(3), flag(1)])
+
+    @contextmanager
+    def totals(self, cell: ir.Value) -> Iterator[list[ir.Value]]:
+        cells = [self.pointer(self.addresses[i], DOUBLE, cell) for i in self.reductions]
         totals = [self.variable(DOUBLE(NEUTRAL[i.op])) for i in self.reductions]
+        yield totals
+        for total, target in zip(totals, cells, strict=True):
+            self.builder.store(self.builder.load(total), target)
+
+    def sweep(self, start: ir.Value, stop: ir.Value, totals: list[ir.Value]) -> None:
+        builder = self.builder
         with self.blocks(start, stop) as block:
             results = [self.variable(result) for result in self.reduce(*block, exact=False)]
             pairs = zip(self.reductions, results, strict=True)
@@ -107,10 +163,6 @@ class Emitter:
                         builder.store(exact, result)
             for instruction, total, result in zip(self.reductions, totals, results, strict=True):
                 self.accumulate(instruction, total, builder.load(result))
-        for instruction, total in zip(self.reductions, totals, strict=True):
-            builder.store(
-                builder.load(total), self.pointer(self.addresses[instruction], DOUBLE, cell)
-            )
 
     def across(self, start: ir.Value, stop: ir.Value, cell: ir.Value) -> None:
         """Sweep a range, and reduce each element into a cell of its own."""

@@ -1,10 +1,11 @@
 """The CPU kernel: one generic loop over tiles, compiled by Numba around each sweep's code."""
 
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
-from torchgd.backends.cpu import emitter, native
+from torchgd.backends.cpu import native
+from torchgd.backends.cpu.emitter import Emitter, lower
 from torchgd.backends.cpu.native import call, call_for_int, take_next, words
 from torchgd.backends.tiling import (
     FIELDS,
@@ -101,16 +102,20 @@ def kernel(address: int) -> None:
                 output += count
 
 
-def specialise(code: Split, is_along_axis: bool) -> FunctionType:
+def specialise(
+    code: Split, is_along_axis: bool, moving: tuple[int, ...] | None = None
+) -> FunctionType:
+    """For a sparse gradient, `moving` lists the columns that hold only the named rows."""
+    along = Emitter.along if moving is None else partial(Emitter.over_rows, moving=moving)
     return native.specialise(
         kernel,
-        (code, is_along_axis),
-        prepare=emitter.lower(code.prepare, emitter.Emitter.once),
-        run_along=emitter.lower(code.sweep, emitter.Emitter.along),
-        run_across=emitter.lower(code.sweep if is_along_axis else (), emitter.Emitter.across),
+        (code, is_along_axis, moving),
+        prepare=lower(code.prepare, Emitter.once),
+        run_along=lower(code.sweep, along),
+        run_across=lower(code.sweep if is_along_axis else (), Emitter.across),
     )
 
 
 @cache
-def compile_kernel(code: Split, is_along_axis: bool) -> Any:
-    return native.compile_function(specialise(code, is_along_axis))
+def compile_kernel(code: Split, is_along_axis: bool, moving: tuple[int, ...] | None) -> Any:
+    return native.compile_function(specialise(code, is_along_axis, moving))

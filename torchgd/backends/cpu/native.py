@@ -1,5 +1,6 @@
 """Machine-level helpers for Numba functions, and their compilation through the disk cache."""
 
+import ctypes
 import hashlib
 from contextlib import suppress
 from functools import cache
@@ -29,6 +30,16 @@ def words(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def array_at(_: Any, address: Any, element: Any) -> Any:
+    result = types.CPointer(element.instance_type)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, element), emit
+
+
+@intrinsic
 def take_next(_: Any, counters: Any, position: Any, amount: Any) -> Any:
     """Atomically add to a counter and return what it held."""
 
@@ -55,6 +66,10 @@ def _caller(result: ir.IntType) -> Any:
 
 # Call the C function at an address with integers or pointers. It returns a word, or an int.
 call, call_for_int = _caller(WORD), _caller(ir.IntType(32))
+
+
+def address_of(array: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # five times as fast as `.ctypes`
 
 
 def target() -> tuple[str, str, str]:

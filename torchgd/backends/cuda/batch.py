@@ -57,12 +57,15 @@ class TritonBatch(TableBatch):
             return not self._is_captured and launch.place() == self._place
 
     def tile_sizes(self, sweep: Sweep) -> TileSizes:
-        return launch.tile_sizes(sweep)
+        sizes = launch.tile_sizes(sweep)
+        return sizes._replace(
+            sparse=min(sizes.sparse, 1 + max(s.count for s in self.slots) // launch.MASKED_PIECE)
+        )
 
     def bind(self, sweep: Sweep, tiling: Tiling) -> Launch:
         (device, stream), table, count = self._place, self._table, len(self.slots)
-        if (key := ("triton", device)) not in sweep.compiled:
-            found = launch.kernels_for(sweep, self.pipeline.width).items()
+        if (key := ("triton", device, self.moving)) not in sweep.compiled:
+            found = launch.kernels_for(sweep, self.pipeline.width, self.moving).items()
             sweep.compiled[key] = [launch.bind(*pair) for pair in found], launch.kept_width(sweep)
         (*prepares, run), kept_width = sweep.compiled[key]
         kept = table.new_empty((count, kept_width), dtype=torch.float64)

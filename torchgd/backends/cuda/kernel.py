@@ -1,4 +1,4 @@
-"""The GPU kernels: one prepares every tensor, and two sweep every tile."""
+"""The GPU kernels: one prepares every tensor, and the others sweep every tile."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,8 @@ from torchgd.backends import tiling
 from torchgd.compiler import columns
 
 GROUP, GRAD = tl.constexpr(columns.GROUP), tl.constexpr(columns.GRAD)
+NAMED, NAMED_COUNT = tl.constexpr(columns.NAMED), tl.constexpr(columns.NAMED_COUNT)
+ROW_SIZE = tl.constexpr(columns.ROW_SIZE)
 FIELDS, FIRST_TILE = tl.constexpr(tiling.FIELDS), tl.constexpr(tiling.FIRST_TILE)
 LENGTH, INNER = tl.constexpr(tiling.LENGTH), tl.constexpr(tiling.INNER)
 OUTPUTS, SEGMENTS = tl.constexpr(tiling.OUTPUTS), tl.constexpr(tiling.SEGMENTS)
@@ -48,14 +50,7 @@ def sweep(
     PIECE: tl.constexpr,
 ) -> None:
     """Contiguous tiles, for code that writes or that reduces whole tensors."""
-    tile = tl.program_id(0)
-    index = tl.load(owners + tile).to(tl.int64)
-    row, fields, kept = (
-        rows + index * ROW_WIDTH,
-        tilings + index * FIELDS,
-        kept + index * KEPT_WIDTH,
-    )
-    segment = tile - tl.load(fields + FIRST_TILE)
+    segment, row, fields, kept = locate(rows, tilings, owners, kept, ROW_WIDTH, KEPT_WIDTH)
     start = segment * BLOCK
     left = tl.load(fields + LENGTH) - start
     addresses = tl.zeros((), tl.int64)
@@ -63,7 +58,7 @@ def sweep(
         if COLUMNS[column]:
             addresses |= tl.load(row + column)
     if SKIPS:
-        left = tl.where(tl.load(kept.to(tl.pointer_type(tl.int32))) == 0, left, 0)
+        left = tl.where(is_skipped(kept), 0, left)
     # 128-bit accesses need a whole block and aligned addresses; DDP's views have neither.
     if (left >= BLOCK) & ((addresses & 15) == 0):
         WHOLE(row, fields, segment, kept, start, tl.arange(0, BLOCK), 0)
@@ -75,6 +70,36 @@ def sweep(
         else:  # a piece at a time, or this rare path would set the number of registers
             for first in range(0, BLOCK, PIECE):
                 MASKED(row, fields, segment, kept, start + first, lanes, lanes < left - first)
+
+
+@triton.jit
+def sweep_named_rows(
+    rows: tl.tensor,
+    tilings: tl.tensor,
+    owners: tl.tensor,
+    kept: tl.tensor,
+    CODE: tl.constexpr,
+    PARTIALS: tl.constexpr,  # the columns of its sums
+    ROW_WIDTH: tl.constexpr,
+    KEPT_WIDTH: tl.constexpr,
+    SKIPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A parameter's tiles take turns at the blocks of the rows that a sparse gradient names."""
+    tile, row, fields, kept = locate(rows, tilings, owners, kept, ROW_WIDTH, KEPT_WIDTH)
+    for i in tl.static_range(len(PARTIALS)):
+        tl.store(tl.load(row + PARTIALS[i]).to(tl.pointer_type(tl.float64)) + tile, 0.0)
+    tl.debug_barrier()
+    pairs, size = tl.load(row + NAMED).to(tl.pointer_type(tl.int64)), tl.load(row + ROW_SIZE)
+    first, count = tile * BLOCK, tl.load(row + NAMED_COUNT) * size
+    if SKIPS:
+        count = tl.where(is_skipped(kept), 0, count)
+    while first < count:
+        places = first + tl.arange(0, BLOCK)
+        mask = places < count
+        lanes = tl.load(pairs + places // size * 2, mask=mask, other=0) * size + places % size
+        CODE(row, places, tile, kept, tl.zeros_like(first), lanes, mask)
+        first += tl.load(fields + LENGTH) * BLOCK
 
 
 @triton.jit
@@ -90,19 +115,33 @@ def sweep_along_axis(
     KEPT_WIDTH: tl.constexpr,
 ) -> None:
     """Tiles of one reduction along an axis. Neighbouring threads read neighbouring elements."""
-    tile = tl.program_id(0)
-    index = tl.load(owners + tile).to(tl.int64)
-    row, fields, kept = (
-        rows + index * ROW_WIDTH,
-        tilings + index * FIELDS,
-        kept + index * KEPT_WIDTH,
-    )
+    place, row, fields, kept = locate(rows, tilings, owners, kept, ROW_WIDTH, KEPT_WIDTH)
     partials = tl.load(row + PARTIALS).to(tl.pointer_type(tl.float64))
-    place = tile - tl.load(fields + FIRST_TILE)
     if (tl.load(fields + INNER) == 1) & (tl.load(fields + LENGTH) >= 32):
         reduce_tile(row, fields, kept, partials, place, TERMS, IS_AMAX, 1, 512)
     else:
         reduce_tile(row, fields, kept, partials, place, TERMS, IS_AMAX, 128, 4)
+
+
+@triton.jit
+def locate(
+    rows: tl.tensor,
+    tilings: tl.tensor,
+    owners: tl.tensor,
+    kept: tl.tensor,
+    ROW_WIDTH: tl.constexpr,
+    KEPT_WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This block's tile among its parameter's, and that parameter's row, tiling and coefficients."""
+    index = tl.load(owners + tl.program_id(0)).to(tl.int64)
+    fields = tilings + index * FIELDS
+    tile = tl.program_id(0) - tl.load(fields + FIRST_TILE)
+    return tile, rows + index * ROW_WIDTH, fields, kept + index * KEPT_WIDTH
+
+
+@triton.jit
+def is_skipped(kept: tl.tensor) -> tl.tensor:
+    return tl.load(kept.to(tl.pointer_type(tl.int32))) != 0
 
 
 @triton.jit

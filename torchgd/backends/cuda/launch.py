@@ -10,12 +10,15 @@ from torchgd.backends.cuda import kernel as kernels
 from torchgd.backends.cuda.source import lower
 from torchgd.backends.tiling import TileSizes
 from torchgd.compiler.code import REDUCTIONS, select
+from torchgd.compiler.columns import GRAD
 from torchgd.compiler.stages import Sweep
 
 # Fixed: autotuning would rerun the kernel on live weights.
 THREADS = 128
-WRITING = TileSizes(elements=8 * THREADS, span=0, width=0)  # 128 bits of the narrowest dtype
-REDUCING = TileSizes(elements=32 * THREADS, span=128, width=THREADS)
+WRITING = TileSizes(
+    elements=8 * THREADS, span=0, width=0, sparse=1024
+)  # 128 bits of the narrowest dtype
+REDUCING = TileSizes(elements=32 * THREADS, span=128, width=THREADS, sparse=1024)
 MASKED_PIECE = 4 * THREADS
 
 ARGUMENTS = {
@@ -49,13 +52,23 @@ def kept_width(sweep: Sweep) -> int:
     return len(select(sweep.kernel_code.prepare, "keep"))
 
 
-def kernels_for(sweep: Sweep, row_width: int) -> dict[Any, Constants]:
-    """The kernels in the order of their launches."""
+def kernels_for(
+    sweep: Sweep, row_width: int, moving: tuple[int, ...] | None = None
+) -> dict[Any, Constants]:
+    """The kernels in the order of their launches. `moving` is None unless the gradient is sparse."""
     prepare, code = sweep.kernel_code
     widths = {"ROW_WIDTH": row_width, "KEPT_WIDTH": kept_width(sweep)}
     found = {}
     if prepare:
         found[kernels.prepare] = widths | {"CODE": lower(prepare, "tensors"), "BLOCK": THREADS}
+    if moving is not None:
+        found[kernels.sweep_named_rows] = widths | {
+            "CODE": lower(code, "named", (GRAD, *moving)),
+            "PARTIALS": tuple(reduction.detail[1] for reduction in select(code, "sum")),
+            "SKIPS": sweep.skip is not None,
+            "BLOCK": MASKED_PIECE,
+        }
+        return found
     if sweep.along:
         [reduction] = select(code, *REDUCTIONS)
         how = {"PARTIALS": reduction.detail[1], "IS_AMAX": reduction.op == "amax"}

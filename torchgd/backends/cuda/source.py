@@ -17,7 +17,8 @@ from torchgd.compiler.columns import GRAD, WORDS
 
 # A lane is a tensor, an element of a whole and aligned block, or an element of any other block.
 # With "terms", it is that last, and the function returns what its reduction would reduce.
-Lanes: TypeAlias = Literal["tensors", "whole", "masked", "terms"]
+# With "named" it is an element of a sparse gradient, and `beside` is its place in that gradient.
+Lanes: TypeAlias = Literal["tensors", "whole", "masked", "terms", "named"]
 
 # `beside` is the group's numbers or the tiling; `extra` is the figures or the tile's segment.
 HEADER = "def run(row, beside, extra, kept, start, lanes, mask):"
@@ -59,12 +60,17 @@ POINTERS = {
     "whole": f"tl.multiple_of({ADDRESS}, 16) + start + lanes",
     "masked": f"{ADDRESS} + start + lanes",
     "terms": f"{ADDRESS} + lanes",
+    "named": f"{ADDRESS} + lanes",
+    "compact": f"{ADDRESS} + beside",
 }
 
 
 @cache
-def lower(code: Code, lanes: Lanes) -> Any:
-    lines = [_line(position, instruction, lanes) for position, instruction in enumerate(code)]
+def lower(code: Code, lanes: Lanes, compact: tuple[int, ...] = ()) -> Any:
+    """`compact` lists the columns that hold only the named rows."""
+    lines = [
+        _line(position, instruction, lanes, compact) for position, instruction in enumerate(code)
+    ]
     source = "\n    ".join([HEADER, *lines])
     name = f"run_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     source = source.replace("run", name, 1) + "\n"
@@ -76,7 +82,7 @@ def lower(code: Code, lanes: Lanes) -> Any:
     return triton.jit(namespace[name])
 
 
-def _line(position: int, instruction: Instruction, lanes: Lanes) -> str:
+def _line(position: int, instruction: Instruction, lanes: Lanes, compact: tuple[int, ...]) -> str:
     op, dtype, args, detail, _ = instruction
     names = [f"v{arg}" for arg in args]
     mask = "" if lanes == "whole" else ", mask=mask"
@@ -89,7 +95,7 @@ def _line(position: int, instruction: Instruction, lanes: Lanes) -> str:
     if op == "word":
         return f"v{position} = {_gradient_word(*detail)}"
     fields["detail"] = repr(detail) if math.isfinite(detail or 0) else f"float('{detail}')"
-    fields["pointer"] = POINTERS[lanes].format(**fields)
+    fields["pointer"] = POINTERS["compact" if detail in compact else lanes].format(**fields)
     fields["kept"] = f"(kept + {detail}).to(tl.pointer_type({kind}))"
     expression = (FLOAT32_TEMPLATES if dtype == torch.float32 else TEMPLATES)[op].format(
         *names, **fields
@@ -104,7 +110,9 @@ def _reduction(op: str, factors: list[str], column: int, lanes: Lanes) -> str:
     function, neutral = ("tl.sum", "0.0") if op == "sum" else ("largest", "float('-inf')")
     terms = terms if lanes == "whole" else f"tl.where(mask, {terms}, {neutral})"
     cell = ADDRESS.format(detail=column, dtype="tl.float64")
-    return f"tl.store({cell} + extra, {function}({terms}, None))"
+    # Only this block adds to the cell, so the order is fixed.
+    write = "tl.atomic_add" if lanes == "named" else "tl.store"
+    return f"{write}({cell} + extra, {function}({terms}, None))"
 
 
 def _gathered(kind: str, column: int, axis: int) -> str:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torchgd import compat
-from torchgd.backends import memory
+from torchgd.backends import memory, sparse
 from torchgd.backends.batch import Batch, States
-from torchgd.backends.eager import pieces, sparse
+from torchgd.backends.eager import pieces
 from torchgd.backends.eager.scalars import Scalars, is_readable, moved
 from torchgd.backends.eager.sweeping import Pass
 from torchgd.compiler.code import Instruction, select
@@ -25,6 +25,13 @@ class EagerBatch(Batch):
         self.tensors = {GRAD: [grads[slot.index] for slot in self.slots]}
         for column in range(PARAM, self.program.width):
             self.tensors[column] = [slot.tensor(column, states) for slot in self.slots]
+        self.named = [
+            sparse.named_rows(
+                slot.name, grad, grad.dtype, [self.tensors[c][row] for c in slot.moving]
+            )
+            for row, (slot, grad) in enumerate(zip(self.slots, self.tensors[GRAD], strict=True))
+            if slot.sparse
+        ]
         for column in self.pipeline.work:
             self.allocate(column)
         if self.slots[0].differentiable:
@@ -47,16 +54,15 @@ class EagerBatch(Batch):
                 self._store_scalars(self.tensors[column], value)
 
     def end(self) -> None:
-        self.tensors, self.work = {}, {}
+        self.tensors, self.work, self.named = {}, {}, []
 
     def _input(self, figures: Tensor, instruction: Instruction) -> Tensor:
         op, dtype, _, detail, _ = instruction
         if op == "figure":
             return figures[detail]
         if op == "checksum":
-            return pieces.checksums(
-                [pieces.as_real(_dense_part(grad)) for grad in self.tensors[GRAD]]
-            )
+            grads = [named.values for named in self.named] or self.tensors[GRAD]
+            return pieces.checksums(list(map(pieces.as_real, grads)))
         if op == "load" and detail in self.work:
             return self.work[detail].clone()
         if op == "load":
@@ -92,7 +98,3 @@ def _vector(numbers: list[Any], dtype: torch.dtype) -> Tensor:
         return numbers[0].reshape(()).to(device, dtype, copy=True)
     parts = (n if isinstance(n, Tensor) else _vector([n], dtype) for n in numbers)
     return torch.stack([moved(part.reshape(()), device) for part in parts]).to(dtype)
-
-
-def _dense_part(grad: Tensor) -> Tensor:
-    return grad if grad.layout == torch.strided else sparse.values(grad)

@@ -63,13 +63,6 @@ class Calls:
             self._last_uses[last[result]].append(result)
 
     @property
-    def is_linear(self) -> bool:
-        return all(
-            call.function in ("load", "add", "sub", "neg") or self._scales(call)
-            for call in self._calls
-        )
-
-    @property
     def takes_lists(self) -> bool:
         """Whether the number of calls is the same for any number of rows."""
         return all(isinstance(call.function, str) for call in self._calls)
@@ -161,9 +154,6 @@ class Calls:
     def _call(self, function: Any, *operands: Any, **keywords: Any) -> Result:
         self._calls.append(Call(function, operands, keywords))
         return Result(len(self._calls) - 1)
-
-    def _scales(self, call: Call) -> bool:
-        return call.function == "mul" and type(call.operands[1]) is not Result
 
     def _free_operands(self, in_place: bool) -> set[int]:
         """The calls that may write over their first operand."""

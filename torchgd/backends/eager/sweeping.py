@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from torchgd import compat
-from torchgd.backends import memory
-from torchgd.backends.eager import pieces, sparse
-from torchgd.backends.eager.calls import Calls, Extent, Row, view_as
+from torchgd.backends import memory, sparse
+from torchgd.backends.eager import pieces
+from torchgd.backends.eager.calls import Calls, Extent, view_as
 from torchgd.backends.eager.pieces import Pack, Piece, as_real
 from torchgd.backends.eager.scalars import Scalars, is_readable
 from torchgd.backends.memory import Layout
 from torchgd.compiler.code import REDUCTIONS, Instruction, select
-from torchgd.compiler.columns import GRAD, PARAM
+from torchgd.compiler.columns import GRAD
 from torchgd.compiler.stages import Sweep
 from torchgd.language.domains import COLUMNS, ELEMENT, ROWS
 
@@ -77,7 +77,7 @@ class Pass:
 
     def _run_cohort(self, rows: list[int], calls: Calls) -> None:
         if self._batch.slots[0].sparse:
-            self._run_sparse(self._piece(rows[0]), calls)
+            self._run_sparse(rows[0], calls)
             return
         for portion in self._portions(rows):
             self._apply(calls, portion)
@@ -93,20 +93,14 @@ class Pass:
                 together.append(piece)
         yield from pieces.portions(together, self._limit)
 
-    def _run_sparse(self, piece: Piece, calls: Calls) -> None:
-        def apply(rows: list[Row]) -> None:
-            [row] = rows
-            if self._batch.program.formats.is_complex:
-                row = {column: as_real(tensor) for column, tensor in row.items()}
-            self._apply(calls, [Piece(piece.owner, row, tuple(row[GRAD].shape))])
-
-        row = {column: self._batch.tensors[column][piece.owner] for column in {GRAD, *piece.row}}
-        if self._sweep in self._batch.pipeline.writes:
-            entries = enumerate(self._batch.program.entries, PARAM + 1)
-            moving = [column for column, entry in entries if entry.follows_gradient]
-            sparse.update(row, moving, calls.is_linear, apply)
-        else:
-            apply([{GRAD: sparse.values(row[GRAD])}])
+    def _run_sparse(self, owner: int, calls: Calls) -> None:
+        indices, _, values = self._batch.named[owner]
+        whole = {column: self._batch.tensors[column][owner] for column in self._columns - {GRAD}}
+        taken = {column: sparse.take(tensor, indices) for column, tensor in whole.items()}
+        row = {column: as_real(rows) for column, rows in (taken | {GRAD: values}).items()}
+        self._apply(calls, [Piece(owner, row, tuple(row[GRAD].shape))])
+        for store in select(self._code, "store"):
+            sparse.put(whole[store.detail], indices, taken[store.detail])
 
     def _run_packed(self) -> list[int]:
         """Return the rows that cannot be packed."""
@@ -136,7 +130,7 @@ class Pass:
                 batch.work_of(column, owner)[0] if is_work else batch.tensors[column][owner]
             )
         shape = batch.slots[owner].layout.over(self._sweep.axes).shape
-        if batch.program.formats.is_complex and self._sweep.axes and not batch.slots[0].sparse:
+        if batch.program.formats.is_complex and self._sweep.axes:
             row, shape = {column: as_real(tensor) for column, tensor in row.items()}, (*shape, 2)
         return Piece(owner, row, shape)
 

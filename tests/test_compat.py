@@ -297,19 +297,6 @@ def test_zero_is_detected(world, monkeypatch):
 
 # No other module
 
-# These are still to move into compat.py. Nothing may be added.
-OUTSIDE_COMPAT = {
-    "lr_scheduler.py": {"_LRScheduler", "_is_initial"},
-    "selftest/references.py": {
-        "_foreach_add_",
-        "_foreach_lerp",
-        "_foreach_lerp_",
-        "_foreach_sign_",
-    },
-    "selftest/rules.py": {"_foreach_copy_"},
-    "selftest/trial.py": {"_foreach_mul"},
-    "training/loop.py": {"_BatchNorm"},
-}
 PYTHONS_OWN = {"_getframe", "_replace", "_asdict", "_fields", "_make"}
 
 
@@ -353,8 +340,27 @@ def test_no_other_module_uses_a_private_name_of_torchs():
     torchs = {name for owner in owners for name in dir(owner)} - {"_apply"}  # ours has one too
     ours = {name for tree in trees.values() for name in names_defined(tree)} - torchs
     strays = {
-        file: set(filter(is_private, names_used(tree)))
-        - (ours | PYTHONS_OWN | OUTSIDE_COMPAT.get(file, set()))
+        file: set(filter(is_private, names_used(tree))) - (ours | PYTHONS_OWN)
         for file, tree in trees.items()
     }
     assert {file: names for file, names in strays.items() if names} == {}
+
+
+def test_sparse_parts_are_as_given():
+    tensor = torch.sparse_coo_tensor([[2, 0, 2]], [1.0, 2.0, 3.0], (3,), check_invariants=True)
+    assert [part.tolist() for part in compat.sparse_parts(tensor)] == [[[2, 0, 2]], [1, 2, 3]]
+
+
+def test_schedulers_and_batch_norm():
+    class Watching(compat.OLD_SCHEDULER_BASE):
+        def get_lr(self):
+            seen.append(compat.is_being_constructed(self))
+            return [1.0]
+
+    seen, optimizer = [], torch.optim.SGD([torch.ones(1)])
+    scheduler = Watching(optimizer)
+    optimizer.step()
+    scheduler.step()
+    assert seen == [True, False] and compat.OLD_SCHEDULER_BASE.__name__ == "_LRScheduler"
+    layers = torch.nn.SyncBatchNorm(1), torch.nn.InstanceNorm1d(1)
+    assert [compat.is_batch_norm(layer) for layer in layers] == [True, False]

@@ -596,3 +596,40 @@ def test_a_matrix_function_that_fails_has_changed_nothing(backend, fault):
         failing = False
         optimizer.step()
     backend.assert_serves(optimizer)
+
+
+def test_reductions_of_one_value_leave_each_other_alone(backend):
+    def rule(p, g, state, group):
+        u = 2 * g
+        return p - ops.mean(u) / ops.amax(abs(u))
+
+    p = torch.ones(3, dtype=torch.float64, device=backend.device)
+    p.grad = -p
+    optimizer = backend.make(optimizer_for(rule), [p])
+    optimizer.step()
+    assert p.tolist() == [2, 2, 2]
+    backend.assert_serves(optimizer)
+
+
+def test_a_total_stays_one_however_often_its_rule_is_traced():
+    def rule(p, g, state, group):
+        assert group.tag
+        return p - g / sum(ops.total(x * x) for x in (g, p))
+
+    params = [torch.ones(1) for _ in range(32)]
+    for p in params:
+        p.grad = p.clone()
+    groups = [{"params": [p], "tag": f"#{i}"} for i, p in enumerate(params)]
+    optimizer_for(rule, tag="#")(groups, fused=False).step()
+    assert {p.item() for p in params} == {1 - 1 / 64}
+
+
+def test_skipping_can_be_turned_on_beside_clipping(backend):
+    [p] = backend.params(3)
+    optimizer = backend.make("SGD", [p], max_grad_norm=1.0)
+    p.grad = torch.ones_like(p)
+    optimizer.step()
+    optimizer.param_groups[0].update(skip_nonfinite=True, momentum=0.9)
+    p.grad.fill_(math.nan)
+    optimizer.step()
+    assert optimizer.step_skipped and not optimizer.state.get(p)

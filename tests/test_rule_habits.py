@@ -156,3 +156,15 @@ def test_exact_multiples_divide_exactly(backend, dtype, k):
     assert torch.equal(optimizer.state[p]["by_a_literal"], multiples)
     assert not optimizer.state[p]["remainder"].any()
     backend.assert_serves(optimizer)
+
+
+def test_a_read_that_only_a_flag_uses_is_no_test_for_state():
+    def rule(p, g, state, group):
+        previous = state.m
+        state.m = 0.5 * state.m + g
+        return p - (previous if group.delayed else state.m)
+
+    p = torch.zeros(1)
+    p.grad = torch.ones(1)
+    optimizer_for(rule, delayed=False)([p]).step()
+    assert p == -1

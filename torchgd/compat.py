@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,8 +35,8 @@ def pytree() -> Any:
     return import_module("torch.utils._pytree")
 
 
-def foreach(name: str) -> Callable[..., Any] | None:
-    """The form of a Tensor method that takes lists."""
+def foreach(name: str) -> Any:
+    """The form of a Tensor method that takes lists, or None."""
     return getattr(torch, f"_foreach_{name}", None)
 
 
@@ -74,6 +75,17 @@ def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[...
 
 # GradScaler hands an optimizer with this attribute `grad_scale` and `found_inf`.
 TAKES_LOSS_SCALE = "_step_supports_amp_scaling"
+
+OLD_SCHEDULER_BASE = _optional("torch.optim.lr_scheduler", "_LRScheduler") or LRScheduler
+
+
+def is_being_constructed(scheduler: LRScheduler) -> bool:
+    return scheduler._is_initial
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
 
 # Tensors
 

@@ -21,7 +21,10 @@ from torch.optim.lr_scheduler import (
     SequentialLR,
     StepLR,
 )
-from torch.optim.lr_scheduler import _LRScheduler as _LRScheduler  # still widely subclassed
+
+from torchgd import compat
+
+_LRScheduler = compat.OLD_SCHEDULER_BASE  # still widely subclassed
 
 __all__ = [
     "ChainedScheduler",
@@ -58,7 +61,7 @@ class InverseSqrtLR(LRScheduler):
     def get_lr(self) -> list[float | Tensor]:
         """Return each group's rate for the step that the scheduler has just reached."""
         k = self.last_epoch
-        factor = math.sqrt(k / (k + 1)) if k > 0 and not self._is_initial else 1.0
+        factor = math.sqrt(k / (k + 1)) if k > 0 and not compat.is_being_constructed(self) else 1.0
         return [group["lr"] * factor for group in self.optimizer.param_groups]
 
     def _get_closed_form_lr(self) -> list[float | Tensor]:

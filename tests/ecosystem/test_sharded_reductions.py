@@ -220,3 +220,12 @@ def test_a_rank_with_only_frozen_parameters_joins_when_no_backend_is_named(tmp_p
             process.kill()
     lines = [[line for line in out.splitlines() if "[Gloo]" not in line] for out in outputs]
     assert lines == [2 * ["2.0 0.5"], 2 * ["2.0 1.0"]]
+
+
+@on_both_ranks
+def test_the_norm_spans_shards_that_do_not_require_a_gradient():
+    p = distribute_tensor(torch.ones(8), mesh(), [Shard(0)])
+    p.grad = torch.ones_like(p)
+    optimizer = torchgd.SGD([p], max_grad_norm=1.0)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(8**0.5)

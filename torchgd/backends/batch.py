@@ -28,6 +28,7 @@ class Batch(ABC):
     """
 
     name: ClassVar[str]
+    reads_addresses: ClassVar[bool] = False  # and so takes many tensors at the same time
 
     def __init__(
         self, slots: list["Slot"], pipeline: Pipeline, numbers: "Numbers", shares: Tensor

@@ -12,6 +12,7 @@ from torchgd import compat
 from torchgd.language.domains import shape_over
 
 CPU = torch.device("cpu")
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FREED = "has had its storage freed or shrunk"
 
 # A CUDA graph goes on using these for as long as it lives, which nobody tells us.
@@ -65,9 +66,7 @@ def _layout_over(layout: Layout, axes: int) -> Layout:
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is ordinary strided memory, with no subclass or transform in between."""
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and compat.has_memory(tensor)
+        type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and compat.has_memory(tensor)
     )
 
 
@@ -111,7 +110,8 @@ def upload(array: np.ndarray, device: torch.device, into: Tensor | None = None) 
     host = torch.from_numpy(array)
     if device.type == "cuda":
         # A fresh pinned buffer each time: torch reuses it only once its copy has finished.
-        host = torch.empty(array.shape, dtype=host.dtype, device=CPU, pin_memory=True)
+        pins = not is_capturing() or torch.__version__ >= "2.11"  # as earlier ones cannot
+        host = torch.empty(array.shape, dtype=host.dtype, device=CPU, pin_memory=pins)
         host.numpy()[...] = array
         if is_capturing():
             captured.append(host)

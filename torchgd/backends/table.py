@@ -28,6 +28,8 @@ Launch: TypeAlias = Callable[[Tensor], object]  # takes the step's figures
 class TableBatch(Batch):
     """The rows and the groups' numbers lie in one buffer, which goes to a device at once."""
 
+    reads_addresses = True
+
     def __init__(
         self, slots: list["Slot"], pipeline: Pipeline, numbers: "Numbers", shares: Tensor
     ) -> None:

@@ -1,6 +1,7 @@
 """Finds the program for a parameter, and traces one when none fits."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -62,19 +63,18 @@ class Tracer:
         first = None
         if (shape := next(shapes, None)) is not None:
             first = self.find(group, setting, shape)
-            if not first.shape_reads.is_read:
-                return [first]
+        else:
+            with suppress(TypeError, ValueError):
+                first = self.find(group, setting)
+        if first and not first.shape_reads.is_read:
+            return [first]
         found = (
             [first, *(self.find(group, setting, shape) for shape in set(shapes))] if first else []
         )
-        failure = None
-        for ndim in (2, *range(MOST_DIMENSIONS + 1)):
-            try:
+        for ndim in range(MOST_DIMENSIONS + 1):
+            with suppress(TypeError, ValueError):  # the rule need not take every shape
                 found.append(self.find(group, setting, (2,) * ndim))
-            except (TypeError, ValueError) as error:  # the rule need not take every shape
-                failure = failure or error
-        if failure and not found:
-            raise failure
+        found = found or [self.find(group, setting)]  # which raises
         return list(dict.fromkeys(found))
 
     def pipeline(self, program: Program, schedule: Schedule) -> Pipeline:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -61,7 +62,9 @@ class Recording:
         frame: FrameType | None = sys._getframe(1)
         path = ""
         while frame is not None and frame is not self.caller:
-            path += f"{frame.f_code.co_qualname}:{frame.f_lineno}:{frame.f_lasti} "
+            # By its place in the source: the interpreter's offset moves as it specialises a call.
+            place = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+            path += f"{frame.f_code.co_qualname}{place} "
             frame = frame.f_back
         self._calls[path] += 1
         return f"{path}#{self._calls[path]}"

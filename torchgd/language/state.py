@@ -54,7 +54,8 @@ class State:
     _values: dict[str, Value]
     _changed: set[str]
     _first_reads: dict[str, Value]  # of entries that nothing declared
-    _read_twice: set[str]  # before any assignment
+    _probed: set[str]  # first read by a call, such as hasattr
+    _read_twice: set[str]  # of those, before any assignment
     _given: dict[str, Value]
     _read: Callable[[Entry], Value]
     _share: Callable[[Value], Value]  # puts the first group's options in place of this one's
@@ -70,7 +71,7 @@ class State:
         vars(self).update(_read=read, _share=share, _dtypes=dtypes)
         vars(self).update(_given={"step": step, "is_new": is_new()})
         vars(self).update(_entries={}, _values={}, _changed=set())
-        vars(self).update(_first_reads={}, _read_twice=set())
+        vars(self).update(_first_reads={}, _probed=set(), _read_twice=set())
 
     def buffer(
         self,
@@ -118,12 +119,15 @@ class State:
         if name in self._given:
             return self._given[name]
         if name not in self._entries:
-            if _is_tested_for_none(sys._getframe(1)):
+            reading, *following = _instructions_from(sys._getframe(1))
+            if _is_tested_for_none(following):
                 raise TypeError(HOW_TO_START.format(name))
+            if reading.opname != "LOAD_ATTR":
+                self._probed.add(name)
             # A copy, to see whether this very read is thrown away, as `hasattr` does.
             self._first_reads[name] = copy(self.buffer(name))
             return self._first_reads[name]
-        if name not in self._changed:
+        if name in self._probed and name not in self._changed:
             self._read_twice.add(name)
         return self._values[name]
 
@@ -188,9 +192,14 @@ def _check_fits(entry: Entry, value: Value) -> None:
         raise TypeError(f"state.{entry.name} {kind} and cannot hold a value for each element")
 
 
-def _is_tested_for_none(frame: FrameType) -> bool:
+def _instructions_from(frame: FrameType) -> list[dis.Instruction]:
+    """The one that the frame is at, and those after it."""
+    code = list(dis.get_instructions(frame.f_code))
+    return code[sum(instruction.offset <= frame.f_lasti for instruction in code) - 1 :]
+
+
+def _is_tested_for_none(code: list[dis.Instruction]) -> bool:
     """Whether the caller goes on with `is None`, on what it is reading or on its next name."""
-    code = [i for i in dis.get_instructions(frame.f_code) if i.offset > frame.f_lasti]
     if code and code[0].opname.startswith("STORE_FAST"):
         name = code[0].argval
         pairs = pairwise(code[1:])

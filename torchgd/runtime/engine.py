@@ -112,8 +112,7 @@ class Engine:
 
     def _run(self, plan: Plan, step: Gathered, states: States, inputs: dict[str, Any]) -> None:
         figures, batches, shared = plan.figures, plan.batches, plan.shared
-        if self._figures is not figures:
-            self._figures, self._reports = figures, dict(plan.reports)
+        self._figures, self._reports = figures, plan.reports
         if figures.schedule.size:
             figures.begin(inputs | shared.read() if shared else inputs)
         for batch in batches:

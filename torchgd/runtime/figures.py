@@ -28,10 +28,11 @@ class Figures:
     def begin(self, inputs: Mapping[str, Any]) -> None:
         self.current = self.vector
         for name, cell in self._inputs.items():
-            value = inputs[name]
-            cell.fill_(
-                sharding.local(value).detach().reshape(()) if isinstance(value, Tensor) else value
-            )
+            if not isinstance(value := inputs[name], Tensor):
+                cell.fill_(value)
+            else:  # a copy from the host would wait for the device
+                value = sharding.local(value).detach().reshape(())
+                (cell.fill_ if value.is_cpu else cell.copy_)(value)
 
     def add_up(self, round_: int, batches: list[Batch], spreads: set[sharding.ShardGroups]) -> None:
         """Make the round's totals of the batches' shares. Every process joins the same sums."""
@@ -41,7 +42,7 @@ class Figures:
             param, part = batch.slots[0].param, batch.shares
             for position, axes in batch.pipeline.shares.values():
                 if span.start <= position < span.stop and not sharding.is_counted_here(param, axes):
-                    part[position] = 0
+                    part[position].zero_()
             part, spread = part[span].to(self.device), sharding.shard_groups(param)
             sums[spread] = sums[spread] + part if spread in sums else part
         for spread in spreads - sums.keys():

@@ -1,6 +1,7 @@
 """The forms and addresses of the tensors that have passed the checks. No address is trusted."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, reduce
 from importlib import import_module
 from operator import or_
@@ -26,27 +27,31 @@ class Ledger:
         self.has_grad, self._suspects = np.zeros((2, len(params)), np.int64)
         self._cells = np.zeros((3, len(params), 0), np.int64)
         self._scanner = None
-        if access := compat.native_access():  # it imports Numba
-            scanner = import_module("torchgd.runtime.scan").Scanner
-            self._scanner = scanner(access, params, self._names, self.has_grad, self._suspects)
+        # Without the scan, every step takes Python's checks. It needs Numba, slow to import.
+        with suppress(ImportError):
+            if access := compat.native_access():
+                scanner = import_module("torchgd.runtime.scan").Scanner
+                self._scanner = scanner(access, params, self._names, self.has_grad, self._suspects)
         self._widen(6)
 
     def scan(
         self, grads: list[Any], states: Mapping[Tensor, Any], held: list[Any]
-    ) -> tuple[int, list[int]]:
+    ) -> tuple[int, dict[int, bool]]:
         """Return what is new, and the rows that need Python's checks.
 
-        Each of those is twice its index, plus one if more than its gradient is in doubt. The
+        Each of those comes with whether more than its gradient is in doubt. The
         tensors of state that were looked at are added to `held`.
         """
         if self._scanner is None:
             self.has_grad[:] = [grad is not None for grad in grads]
-            return OTHER_ROWS, (2 * np.flatnonzero(self.has_grad) + 1).tolist()
+            return OTHER_ROWS, dict.fromkeys(np.flatnonzero(self.has_grad).tolist(), True)
         news, count = self._scanner.compare(grads, states, held)
-        return news, self._suspects[:count].tolist() if count else []
+        return news, {
+            code >> 1: bool(code & 1) for code in self._suspects.data[:count]
+        } if count else {}
 
     def enter(self, index: int, names: tuple[str | None, ...], written: list[Tensor]) -> None:
-        """Note a parameter and its state, which have been checked. A name of None is not watched."""
+        """Note a checked parameter and its state. An entry named None is not watched."""
         if (width := 1 + len(written)) > self.addresses.shape[1]:
             self._widen(width)
         self._names[index], self._cells[:, index] = names, 0

@@ -24,6 +24,8 @@ from torchgd.runtime.overlaps import Regions
 from torchgd.runtime.shared import SharedState
 from torchgd.runtime.slot import Groups, Slot, parameters
 
+NO_ROWS = np.zeros(0, np.int64)
+
 grad_of, is_current = attrgetter("grad"), methodcaller("is_current")
 
 
@@ -48,13 +50,13 @@ class Plan:
         figures: Figures,
         communicates: bool,
     ) -> None:
-        self.setting, self.figures, self.reports = setting, figures, typical[0][0].reports
+        self.setting, self.figures = setting, figures
+        self.reports: dict[str, Any] = dict(typical[0][0].reports) if typical else {}
         self._tracer, self._backends = tracer, backends.PREFERRED.copy()
         self._members, self._places = _members(groups), list(parameters(groups))
         self._params = params = [param for _, _, param in self._places]
         self._sharded = dict.fromkeys(i for i, p in enumerate(params) if sharding.is_sharded(p))
-        trained = (params[i] for i in self._sharded if params[i].requires_grad)
-        self.spreads = {(), *map(sharding.shard_groups, trained)}
+        self.spreads = {(), *(sharding.shard_groups(params[i]) for i in self._sharded)}
         self.communicates = communicates or len(self.spreads) > 1
         self.shared = SharedState(typical, figures) if any(p.shared for p, _ in typical) else None
         self._totals = {name for program, _ in typical for name in program.totals}
@@ -69,6 +71,9 @@ class Plan:
         self.is_alone = False  # whether one batch's shares are the totals
         self._is_batched = self._are_batches_new = False
         self._overlapping: set[int] = set()
+        self._written = Regions(NO_ROWS, NO_ROWS)
+        self._known_safe = deque[bytes](maxlen=4)  # allocators cycle through a few addresses
+        self._read_by_kernels = self._grad_sizes = NO_ROWS
 
     def gather(self, groups: Groups, states: States) -> Gathered | None:
         """Check everything that the step will touch. None if it needs a new plan."""
@@ -84,11 +89,10 @@ class Plan:
         step = Gathered(grads, states, {}, [])
         news, suspects = self._ledger.scan(grads, states, step.held)
         if suspects:
-            if not all(i & 1 == 0 and self._slots[i >> 1].sparse for i in suspects):
+            if not self._inspect(suspects, step):
+                return None
+            if len(self._read_by_kernels):
                 news |= GRADS_MOVED
-            with torch.inference_mode(False), torch.set_grad_enabled(self._keeps_derivatives):
-                if not self._inspect(suspects, step):
-                    return None
             if step.drafts:
                 step = step._replace(states=ChainMap[Tensor, Any](step.drafts, states))  # type: ignore[arg-type]
         if news & (OTHER_ROWS | WRITTEN_MOVED) or not self._can_keep_batches():
@@ -111,9 +115,9 @@ class Plan:
     def _keeps_derivatives(self) -> bool:
         return bool(self._tracer.rule.defaults.get("differentiable"))
 
-    def _inspect(self, suspects: list[int], step: Gathered) -> bool:
+    def _inspect(self, suspects: dict[int, bool], step: Gathered) -> bool:
         grads, passed = step.grads, {}
-        for index, is_in_doubt in (divmod(suspect, 2) for suspect in suspects):
+        for index, is_in_doubt in suspects.items():
             grad, param = grads[index], self._params[index]
             is_in_doubt = is_in_doubt or (grad.dtype, grad.layout) != self._slots[index].grad_kind
             if not is_in_doubt and self._slots[index].moving:
@@ -127,7 +131,7 @@ class Plan:
         if passed:
             states = {p: step.drafts.get(p) or step.states.get(p) for p in passed.values()}
             self._ledger.record(list(passed), grads, states)
-        return self._numbers.refresh()
+        return self._is_batched or self._numbers.refresh()
 
     def _admit(self, index: int, step: Gathered) -> bool:
         param = self._params[index]
@@ -137,7 +141,7 @@ class Plan:
             index in self._sharded
         ):
             return False
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             if changes := slot.complete(state):
                 state = step.drafts[param] = {**state, **changes}
         names: tuple[Any, ...] = tuple(entry.name for entry in slot.program.entries)
@@ -162,7 +166,7 @@ class Plan:
             cells.take(active, 0)[:, 1:] for cells in (self._ledger.addresses, self._ledger.extents)
         )
         self._written = Regions(addresses.ravel(), extents.ravel())
-        self._known_safe = deque[bytes](maxlen=4)  # allocators cycle through a few addresses
+        self._known_safe.clear()
         slots, width = [self._slots[i] for i in active.tolist()], addresses.shape[1]
         shared = self._written.overlapping(
             lambda at: slots[at // width].tensor(PARAM + at % width, states)
@@ -201,7 +205,7 @@ class Plan:
         read = [
             slot
             for batch in self.batches
-            if batch.name != "eager"
+            if batch.reads_addresses
             for slot in batch.slots
             if not slot.sparse
         ]

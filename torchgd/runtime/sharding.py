@@ -1,7 +1,7 @@
 """DTensor shards, and sums over the processes that hold parts of a model."""
 
-import inspect
 import sys
+import traceback
 from importlib import import_module
 from math import inf, nan
 from typing import Any, NamedTuple
@@ -11,9 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchgd import compat
+from torchgd.backends.memory import PLAIN_TYPES
 from torchgd.language.domains import ELEMENT, axis_of
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Spread(NamedTuple):
@@ -174,10 +173,9 @@ def partitioner(optimizer: torch.optim.Optimizer) -> str | None:
 
 def _enclosing_zero() -> Any:
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-    frame: Any = inspect.currentframe()
-    while zero and (frame := frame.f_back):
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
-            frame.f_locals.get("self"), zero
+    for frame, _ in traceback.walk_stack(None) if zero else ():
+        if "self" in frame.f_code.co_varnames and isinstance(
+            frame.f_locals.get("self"), zero or ()
         ):
             return frame.f_locals["self"]
     return None

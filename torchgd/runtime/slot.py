@@ -225,7 +225,7 @@ class Slot:
         return list(tensors.values())
 
     def _check_kinds(self) -> None:
-        param, (grad_dtype, grad_layout) = self.param, self.grad_kind
+        param, (grad_dtype, _) = self.param, self.grad_kind
         if not {param.dtype.to_real(), grad_dtype.to_real()} <= FORMATS:
             raise TypeError(
                 f"{self.name} is {param.dtype} with a {grad_dtype} gradient; "

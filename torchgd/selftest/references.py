@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchgd import compat
+
 
 class _Reference(Optimizer):
     def __init__(self, params: Any, foreach: bool | None = None, **options: Any) -> None:
@@ -30,10 +32,10 @@ class Lion(_Reference):
                     self.state[param]["exp_avg"] = torch.zeros_like(param)
             averages = [self.state[param]["exp_avg"] for param in params]
             beta1, beta2 = group["betas"]
-            directions = torch._foreach_lerp(averages, grads, 1 - beta1)
-            torch._foreach_sign_(directions)
-            torch._foreach_add_(params, directions, alpha=-group["lr"])
-            torch._foreach_lerp_(averages, grads, 1 - beta2)
+            directions = compat.foreach("lerp")(averages, grads, 1 - beta1)
+            compat.foreach("sign_")(directions)
+            compat.foreach("add_")(params, directions, alpha=-group["lr"])
+            compat.foreach("lerp_")(averages, grads, 1 - beta2)
 
 
 class NormalizedGD(_Reference):
@@ -43,4 +45,4 @@ class NormalizedGD(_Reference):
         norm = torch.nn.utils.get_total_norm([grad for *_, grads in batches for grad in grads])
         length = norm.item()
         for group, params, grads in batches:
-            torch._foreach_add_(params, grads, alpha=-group["lr"] / length)
+            compat.foreach("add_")(params, grads, alpha=-group["lr"] / length)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import torchgd
+from torchgd import compat
 from torchgd.selftest import references
 
 Factory = Callable[..., Optimizer]
@@ -95,7 +96,7 @@ def on_fp32_copy(make: Factory) -> Factory:
 
         @torch.no_grad()
         def narrow(*_: Any) -> None:
-            torch._foreach_copy_(params, masters)
+            compat.foreach("copy_")(params, masters)
 
         optimizer = make(masters)
         optimizer.register_step_pre_hook(widen)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchgd import compat
 from torchgd.selftest.rules import Factory
 from torchgd.selftest.timing import Task
 
@@ -84,7 +85,7 @@ class Trial:
         if not self._active:
             return
         unscaled = [self.workload.gradients[index] for index in self._active]
-        scaled = torch._foreach_mul(unscaled, GRADIENT_SCALES[step % len(GRADIENT_SCALES)])
+        scaled = compat.foreach("mul")(unscaled, GRADIENT_SCALES[step % len(GRADIENT_SCALES)])
         for index, gradient in zip(self._active, scaled, strict=True):
             self.params[index].grad = gradient
 

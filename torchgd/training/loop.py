@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from torchgd import compat
 from torchgd.training.batches import Batch, Batches, Data, in_epochs
 from torchgd.training.checks import (
     check_batching,
@@ -144,7 +145,7 @@ def fit(
 
 def _runs_in_chunks(model: nn.Module, chunks: Batches, chunk_size: int | None) -> bool:
     """Layers that learn from each forward pass get one piece, unless chunks are asked for."""
-    has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
+    has_batch_norm = any(map(compat.is_batch_norm, model.modules()))
     has_spectral_norm = any(name.endswith("_u") for name, _ in model.named_buffers())
     if not (has_batch_norm or has_spectral_norm):
         return True

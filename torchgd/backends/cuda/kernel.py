@@ -132,7 +132,7 @@ def locate(
     ROW_WIDTH: tl.constexpr,
     KEPT_WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """This block's tile among its parameter's, and that parameter's row, tiling and coefficients."""
+    """This block's tile among its parameter's, and the parameter's row, tiling and coefficients."""
     index = tl.load(owners + tl.program_id(0)).to(tl.int64)
     fields = tilings + index * FIELDS
     tile = tl.program_id(0) - tl.load(fields + FIRST_TILE)

@@ -55,7 +55,7 @@ def kept_width(sweep: Sweep) -> int:
 def kernels_for(
     sweep: Sweep, row_width: int, moving: tuple[int, ...] | None = None
 ) -> dict[Any, Constants]:
-    """The kernels in the order of their launches. `moving` is None unless the gradient is sparse."""
+    """The kernels in the order of their launches. `moving` is None for dense gradients."""
     prepare, code = sweep.kernel_code
     widths = {"ROW_WIDTH": row_width, "KEPT_WIDTH": kept_width(sweep)}
     found = {}

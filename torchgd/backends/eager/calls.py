@@ -33,7 +33,7 @@ class Result(int):
 EXTENT = Result(-1)
 
 
-class Call(NamedTuple):
+class Operation(NamedTuple):
     function: str | Callable[..., Tensor]  # a name stands for torch's function with all its forms
     operands: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -49,7 +49,7 @@ class Calls:
 
     def __init__(self, scalars: Scalars, in_place: bool = False) -> None:
         self._scalars, self._code = scalars, scalars.code
-        self._calls: list[Call] = []
+        self._calls: list[Operation] = []
         self._placed: dict[int, Any] = {}
         self._loads: dict[Result, int] = {}
         self.effects = [i for i in self._code if i.per_element and i.op in ("store", *REDUCTIONS)]
@@ -152,13 +152,13 @@ class Calls:
         return operand if type(operand) is Result else self._call(_fill, EXTENT, operand)
 
     def _call(self, function: Any, *operands: Any, **keywords: Any) -> Result:
-        self._calls.append(Call(function, operands, keywords))
+        self._calls.append(Operation(function, operands, keywords))
         return Result(len(self._calls) - 1)
 
     def _free_operands(self, in_place: bool) -> set[int]:
         """The calls that may write over their first operand."""
         column_of = {out: e.detail for out, e in zip(self._outputs, self.effects, strict=True)}
-        views = {p for p, call in enumerate(self._calls) if call.function is bitcast}
+        views = {p for p, call in enumerate(self._calls) if call.function in (bitcast, _product)}
         needed = {*self._outputs, *views, *(self._calls[view].operands[0] for view in views)}
         free = set()
         for position, (function, operands, _) in reversed(list(enumerate(self._calls))):

@@ -117,7 +117,7 @@ class FusedOptimizer(EngineOptimizer):
         return checkpoint.master_weight(param, self.state.get(param, {}))
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
-        promises = self.counts_steps, self.flushes_state, self._why_not_sparse
+        promises = self.counts_steps, self.flushes_state, self._refusal
         rule = Rule(type(self).__name__, self.rule, self.defaults, *promises)
         self._stepper = Engine(Tracers([Tracer(rule)]), norm_group, partitioner)
 
@@ -125,7 +125,10 @@ class FusedOptimizer(EngineOptimizer):
         """Raise if a step would be wrong now. `Combined` asks this of its members."""
 
     @classmethod
-    def _why_not_sparse(cls, group: Mapping[str, Any]) -> str | None:
+    def _refusal(cls, group: Mapping[str, Any], is_sparse: bool) -> str | None:
+        """Why the rule cannot take such a gradient, if it cannot."""
+        if not is_sparse:
+            return None
         if not cls.takes_sparse:
             return f"{cls.__name__} does not support sparse gradients{cls._sparse_advice}"
         if group.get("weight_decay"):

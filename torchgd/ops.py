@@ -103,9 +103,9 @@ def matrix(
 ) -> Value:
     """`function(stack, *options)`, where `stack[i]` is the whole of x for one parameter.
 
-    The parameters of a stack have one shape and one group, and `dtype` is the stack's. The function
-    returns a tensor of the stack's shape. It gets `options`, which are literals or the group's, as
-    Python values.
+    The parameters of a stack have one shape and equal `options`, and `dtype` is the stack's. The
+    function treats each on its own, and returns a tensor of the stack's shape. It gets `options`,
+    which are literals or the group's, as Python values.
     """
     x = lift(x)
     if x.axes != ELEMENT:

@@ -40,6 +40,7 @@ class Reads:
     flags: dict[str, Any] = field(default_factory=dict)  # a snapshot of each
     numbers: list[tuple[str, int | None]] = field(default_factory=list)
     lengths: dict[str, int] = field(default_factory=dict)
+    blanks: set[tuple[str, int]] = field(default_factory=set)  # where a tuple holds None
     branches: dict[tuple[int, str, float], bool] = field(default_factory=dict)
 
     def numbers_of(self, group: Mapping[str, Any]) -> list[Any] | None:
@@ -51,6 +52,8 @@ class Reads:
             for name, length in self.lengths.items():
                 if len(group[name]) != length:
                     return None
+            if any(group[name][i] is not None for name, i in self.blanks):
+                return None
             numbers = [group[name] if i is None else group[name][i] for name, i in self.numbers]
         except (KeyError, IndexError, TypeError):
             return None
@@ -64,7 +67,7 @@ class Reads:
 
     @property
     def names(self) -> set[str]:
-        return {*self.flags, *(name for name, _ in self.numbers)}
+        return {*self.flags, *(name for name, _ in self.numbers), *self.lengths}
 
 
 def can_change_in_place(options: Iterable[Any]) -> bool:
@@ -99,7 +102,7 @@ class Group:
     """The options of a parameter group, as attributes.
 
     Numbers, and tuples of them, are run-time arguments. Anything else is a flag: each setting
-    gets a kernel of its own, as does each way through an `if` on a number.
+    gets a kernel of its own, as does a None in a tuple, and each way through an `if` on a number.
     """
 
     def __init__(self, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
@@ -121,7 +124,7 @@ class Group:
             raise ValueError(f"{name} must hold {len(default)} numbers, not {option!r}")
         if is_sequence(option):
             self._reads.lengths[name] = len(option)
-            return tuple(self._number(name, i, part) for i, part in enumerate(option))
+            return tuple(self._part(name, i, part) for i, part in enumerate(option))
         if is_number(option):
             return self._number(name, None, option)
         return otherwise if self._flag(name) is None else option
@@ -129,6 +132,12 @@ class Group:
     def _flag(self, name: str) -> Any:
         self._reads.flags[name] = _snapshot(self._options.get(name, MISSING))
         return self._options.get(name)
+
+    def _part(self, name: str, index: int, part: Any) -> Number | None:
+        if part is None:
+            self._reads.blanks.add((name, index))
+            return None
+        return self._number(name, index, part)
 
     def _number(self, name: str, index: int | None, option: Any) -> Number:
         if not _is_single_number(option):

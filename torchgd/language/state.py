@@ -93,13 +93,22 @@ class State:
         dtype = torch.promote_types(stored, arithmetic) if wide else stored
         return self._declare(Entry(name, dtype, domain, start, wide, follows_gradient))
 
-    def scalar(self, name: str, start: Operand | str = 0.0, *, like_step: bool = False) -> Value:
+    def scalar(
+        self,
+        name: str,
+        start: Operand | str = 0.0,
+        *,
+        like_step: bool = False,
+        double: bool = False,
+    ) -> Value:
         """Declare one number a parameter, in the precision of its arithmetic, and return it.
 
-        `like_step` gives it the step counter's dtype instead, as torch.optim does.
+        `like_step` gives it the step counter's dtype instead, as torch.optim does. `double` gives
+        it float64, which a sum over millions of steps needs.
         """
         _, arithmetic, counter = self._dtypes
-        return self._declare(Entry(name, counter if like_step else arithmetic, TENSOR, start))
+        dtype = torch.float64 if double else counter if like_step else arithmetic
+        return self._declare(Entry(name, dtype, TENSOR, start))
 
     def shared(self, name: str, start: Operand | str = 0.0) -> Value:
         """Declare one float64 number for the whole optimizer, and return it.

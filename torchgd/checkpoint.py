@@ -149,7 +149,9 @@ def _merge(ours: dict[str, Any], saved: dict[str, Any], tracer: Tracer) -> dict[
     if "state_dtype" in merged:
         merged["state_dtype"] = codecs.parse_state_dtype(merged["state_dtype"])
     check_options(merged)
-    tracer.typical(merged, Setting())  # refuses options that are not numbers
+    for program in tracer.typical(merged, Setting()):  # refuses options that are not numbers
+        for name in {entry.name for entry, _ in program.shared} - saved.keys():
+            merged.pop(name, None)  # the checkpoint is from before that state began
     return merged
 
 

@@ -1,7 +1,6 @@
 """Descend a function of one tensor, and keep every point on the way."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -12,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchgd.arrays import as_tensor
 from torchgd.optimizers.newton import Newton
+from torchgd.optimizers.points import holding_result
 
 __all__ = ["Path", "minimize"]
 
@@ -51,7 +51,7 @@ def minimize(
         start: is copied. A floating-point tensor keeps its dtype and device; anything else
             becomes float64.
         make_optimizer: builds any optimizer from a list of parameters. For ``NAG`` the path
-            holds θ, not the look-ahead point.
+            holds θ, not the look-ahead point, and for a schedule-free optimizer the average.
         steps: how many steps to take, unless the descent overflows first.
         make_scheduler: builds a scheduler from the optimizer. It advances after every step.
 
@@ -106,7 +106,7 @@ def _as_parameter(start: Tensor | Sequence[float] | float) -> Tensor:
 
 def _visit(fn: Function, point: Tensor, optimizer: Optimizer) -> tuple[Tensor, Tensor]:
     """Return a copy of θ, and the function there."""
-    with getattr(optimizer, "base_point", nullcontext)():
+    with holding_result(optimizer):
         theta = point.detach().clone()
     value = fn(theta)
     if not isinstance(value, Tensor) or value.numel() != 1:

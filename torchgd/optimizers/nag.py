@@ -1,35 +1,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchgd import checkpoint
 from torchgd.language import Group, State, Value
 from torchgd.optimizers.momentum import Momentum
+from torchgd.optimizers.points import TrainingPoint
 
 
-class _LookAhead(NamedTuple):
-    """A parameter's value outside `base_point()`, and its state."""
+def _look_ahead_point(param: Tensor, state: dict[str, Any]) -> TrainingPoint:
+    def add_velocity(sign: int, point: Tensor) -> Tensor:
+        velocity = state["velocity"].detach().to(point.device)
+        return point.add_(velocity, alpha=sign * state["look_ahead"].item())
 
-    weight: Tensor
-    state: dict[str, Any]
-
-    def base(self) -> Tensor:
-        """θ, in at least float32."""
-        return self._add_velocity(checkpoint.master_weight(self.weight, self.state), 1)
-
-    def restore(self, param: Tensor) -> None:
-        """Put back the old bits, or look ahead from the new θ where one has been written."""
-        given = self.base().to(self.weight.dtype).to(param)
-        untouched = (param == given) | (param.isnan() & given.isnan())
-        ahead = self._add_velocity(checkpoint.master_weight(param, {}), -1)
-        param.copy_(torch.where(untouched, self.weight.to(param), ahead.to(param)))
-
-    def _add_velocity(self, point: Tensor, sign: int) -> Tensor:
-        velocity = self.state["velocity"].detach().to(point.device)
-        return point.add_(velocity, alpha=sign * self.state["look_ahead"].item())
+    weight = param.detach().clone()
+    return TrainingPoint(weight, state, partial(add_velocity, 1), partial(add_velocity, -1))
 
 
 class NAG(Momentum):
@@ -43,7 +30,7 @@ class NAG(Momentum):
     """
 
     flushes_state = True
-    _ahead: dict[Tensor, _LookAhead] | None = None  # a dict while inside base_point()
+    _ahead: dict[Tensor, TrainingPoint] | None = None  # a dict while inside base_point()
 
     @staticmethod
     def rule(p: Value, g: Value, state: State, group: Group) -> Value:
@@ -66,8 +53,8 @@ class NAG(Momentum):
         try:
             for p in dict.fromkeys(p for group in self.param_groups for p in group["params"]):
                 if "look_ahead" in self.state.get(p, ()):
-                    ahead = _LookAhead(p.detach().clone(), dict(self.state[p]))
-                    p.detach().copy_(ahead.base())
+                    ahead = _look_ahead_point(p, dict(self.state[p]))
+                    p.detach().copy_(ahead.result())
                     moved[p] = ahead
             yield
         finally:
@@ -79,8 +66,7 @@ class NAG(Momentum):
         """A float32 copy of a 16-bit parameter with its low bits: θ inside `base_point()`."""
         if not self._ahead or param not in self._ahead:
             return super().master_weight(param)
-        base = self._ahead[param].base()
-        return base.where(base.to(param.dtype) == param, param.detach())
+        return self._ahead[param].master_weight(param)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and options. They go with the weights as they are outside `base_point()`."""

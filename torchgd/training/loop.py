@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import islice
 from typing import Literal
 
@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from torchgd.optimizers.points import holding_result, set_mode
 from torchgd.training.batches import Batch, Batches, Data, in_epochs
 from torchgd.training.checks import (
     check_batching,
@@ -53,7 +54,8 @@ def fit(
         loss_fn: returns one number for a batch, usually the mean.
         data: a pair of tensors or a Dataset, reshuffled each epoch; a DataLoader; or a stream,
             which is any other iterable of ``(input, target)`` samples.
-        optimizer: any optimizer, including those that need a closure.
+        optimizer: any optimizer, including those that need a closure. One with ``train()`` and
+            ``eval()`` is left in eval mode, so the model holds its result.
         batch_size: ``None`` for batch descent, 1 for stochastic, n for mini-batch. Leave it out
             to step once for each batch of a DataLoader.
         epochs: the most epochs to run.
@@ -100,9 +102,9 @@ def fit(
     watched = history.loss if held_out is None else history.validation_loss
     sign = -1 if optimizer.param_groups[0].get("maximize") else 1
     skips = any(group.get("skip_nonfinite") for group in optimizer.param_groups)
-    base_point = getattr(optimizer, "base_point", nullcontext)
     best, best_epoch = math.inf, 0
 
+    set_mode(optimizer, training=True)
     with _seeded(seed, like.device), _in_mode(model, training=True), Status(progress) as status:
         one_pass: Iterable[Batch | Batches] = [batches] if batch_size is None else batches
         for epoch, steps in enumerate(in_epochs(one_pass, epochs, steps_per_epoch), 1):
@@ -123,7 +125,7 @@ def fit(
             if sign * history.loss[-1] > ceiling:
                 raise FloatingPointError(diverging(history.loss[-1], epoch, lr))
             if held_out is not None:
-                with torch.no_grad(), _in_mode(model, training=False), base_point():
+                with torch.no_grad(), _in_mode(model, training=False), holding_result(optimizer):
                     history.validation_loss.append(objective.over(held_out, backward=False).item())
             if isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step(watched[-1])
@@ -139,6 +141,7 @@ def fit(
                 history.converged = not climbing and math.isfinite(watched[-1])
                 break
         status.update(history, epochs)
+    set_mode(optimizer, training=False)
     return history
 
 

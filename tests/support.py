@@ -38,9 +38,20 @@ TWINS = [
     ("ASGD", {"lambd": 0.1, "t0": 20, "weight_decay": 0.1}),
     ("Rprop", {}),
     ("Rprop", {"etas": (0.3, 1.5), "step_sizes": (1e-3, 0.03)}),
+    ("Adafactor", {}),
+    (
+        "Adafactor",
+        {"lr": 0.2, "beta2_decay": -0.5, "eps": (0.5, 2.0), "d": 1.2, "weight_decay": 0.1},
+    ),
 ]
 TWIN_NAMES = [name for name, options in TWINS if not options]
 OWN = [(name, {"lr": 0.01}) for name in ("Momentum", "NAG", "NormalizedGD", "Lion")]
+OWN += [
+    ("LAMB", {"lr": 0.01}),
+    ("LARS", {"weight_decay": 0.1}),
+    ("AdamWScheduleFree", {"weight_decay": 0.1, "warmup_steps": 2}),
+    ("Prodigy", {"d0": 1e-3, "growth_rate": 1.02, "weight_decay": 0.1}),
+]
 # One row a class, with as much state as it can have.
 EVERY_CLASS = list(dict(TWINS + OWN).items())
 

@@ -279,7 +279,7 @@ def test_a_near_relatives_checkpoint_is_refused(saver, loader, options):
 
 NAMES = [name for name, _ in EVERY_CLASS]
 RELATIVES = {("Adam", "AdamW"), ("AdamW", "Adam"), ("RAdam", "Adam"), ("RAdam", "AdamW")}
-RELATIVES |= {("NAG", "Momentum")}
+RELATIVES |= {("NAG", "Momentum"), ("RAdam", "LAMB")}
 
 
 def make(name, /, **keys):
@@ -302,6 +302,7 @@ def test_no_class_loads_anothers_checkpoint_but_a_relatives():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_class_loads_its_own_checkpoint_whatever_keys_its_groups_have(name, steps):
     for key, value in {"name": "all", "eps": 0.1, "momentum": 0.5, "betas": (0.5, 0.5)}.items():
+        value = (0.1, 0.1) if (name, key) == ("Adafactor", "eps") else value
         saver, loader = make(name, **{key: value}), make(name)
         torchgd.lr_scheduler.OneCycleLR(saver, 0.1, total_steps=9, cycle_momentum=False)
         loader.load_state_dict(train(saver, steps).state_dict())

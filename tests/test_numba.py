@@ -31,7 +31,7 @@ def optimised_llvm(sweep):
 )
 def test_the_loop_is_vectorised_and_free_of_doubles(row, dtype):
     optimizer = getattr(torchgd, row[0])([Parameter(torch.ones(1, dtype=dtype))], **row[1])
-    [update] = pipeline_of(optimizer).writes
+    update = pipeline_of(optimizer).writes[-1]
     assert not any(i.per_element and i.dtype == torch.float64 for i in update.kernel_code.sweep)
     assert re.search(r"f(add|sub) <(vscale x )?\d+ x float>", optimised_llvm(update))
 

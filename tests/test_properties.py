@@ -86,6 +86,8 @@ def test_any_sequence_of_actions_matches_torch(backend):
             grads = [arena.place(torch.randn_like(q)) for q in pair.params]
             if action == "drop":
                 grads = [None if q is p else g for q, g in zip(pair.params, grads, strict=True)]
+            if name == "Adafactor":  # torch's divides by the size of an empty weight
+                grads = [g if q.numel() else None for q, g in zip(pair.params, grads, strict=True)]
             pair.step(grads)
         pair.assert_agree()
         arena.assert_guards_untouched()

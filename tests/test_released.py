@@ -15,6 +15,7 @@ import torchgd
 
 RELEASE = Path(__file__).parent / "released" / "0.1.0"
 TOOLS = ("Newton", "ZScore", "MinMax")
+UNRELEASED = {"Adafactor", "LAMB", "LARS", "AdamWScheduleFree", "Prodigy"}
 PLAIN = torch.load(RELEASE / "plain.pt", weights_only=True)
 FUSED = [label for label in PLAIN if label not in TOOLS]
 
@@ -42,7 +43,7 @@ def assert_whole_and_steps_on(backend, optimizer, case):
 
 
 def test_every_class_is_there():
-    assert {name for name, _ in EVERY_CLASS} <= set(FUSED)
+    assert {name for name, _ in EVERY_CLASS} - UNRELEASED <= set(FUSED)
 
 
 @pytest.mark.parametrize("label", FUSED)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam
+from torch.optim import LBFGS, Muon, Optimizer, SparseAdam
 
 from torchgd import lr_scheduler, ops, surfaces, swa_utils, testing
 from torchgd.descent import Path as Path  # not in __all__, where it would shadow pathlib's
@@ -13,19 +13,24 @@ from torchgd.explanation import explain
 from torchgd.language import Group, RuleError, State, Value
 from torchgd.optimizer import FusedOptimizer
 from torchgd.optimizers.adadelta import Adadelta
+from torchgd.optimizers.adafactor import Adafactor
 from torchgd.optimizers.adagrad import Adagrad
 from torchgd.optimizers.adam import Adam, AdamW
 from torchgd.optimizers.adamax import Adamax
 from torchgd.optimizers.asgd import ASGD
+from torchgd.optimizers.lamb import LAMB
+from torchgd.optimizers.lars import LARS
 from torchgd.optimizers.lion import Lion
 from torchgd.optimizers.momentum import Momentum
 from torchgd.optimizers.nadam import NAdam
 from torchgd.optimizers.nag import NAG
 from torchgd.optimizers.newton import Newton
 from torchgd.optimizers.normalized import NormalizedGD
+from torchgd.optimizers.prodigy import Prodigy
 from torchgd.optimizers.radam import RAdam
 from torchgd.optimizers.rmsprop import RMSprop
 from torchgd.optimizers.rprop import Rprop
+from torchgd.optimizers.schedule_free import AdamWScheduleFree
 from torchgd.optimizers.sgd import SGD
 from torchgd.options import Options
 from torchgd.scaling import MinMax, ZScore
@@ -36,6 +41,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ASGD",
+    "LAMB",
+    "LARS",
     "LBFGS",
     "NAG",
     "SGD",
@@ -44,6 +51,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "FusedOptimizer",
     "Group",
@@ -57,6 +65,7 @@ __all__ = [
     "NormalizedGD",
     "Optimizer",
     "Options",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

@@ -9,6 +9,7 @@ import torch
 
 from torchgd.compiler.codecs import parse_state_dtype
 from torchgd.compiler.wrappers import check_limit
+from torchgd.language.group import is_sequence
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -92,3 +93,16 @@ def check_non_negative(**numbers: Any) -> None:
     for name, number in numbers.items():
         if not number >= 0:
             raise ValueError(f"Invalid {'learning rate' if name == 'lr' else name}: {number}")
+
+
+def check_positive(**numbers: Any) -> None:
+    refuse_text(numbers)
+    for name, number in numbers.items():
+        if not number > 0:
+            raise ValueError(f"Invalid {name}: {number}; it must be above 0")
+
+
+def check_betas(betas: Any) -> None:
+    refuse_text({"betas": betas})
+    if not is_sequence(betas) or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"Invalid betas: {betas}; they are two numbers in [0, 1)")

@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import TIMEOUT, Ranks, on_both_ranks
 from rules import EveryState, SmallMuon, assert_within, optimizer_for, recorder
+from support import EVERY_CLASS
 from test_distributed import NUMBA, every_backend, mesh, network, whole
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -20,6 +22,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import torchgd
 from torchgd import ops
+from torchgd.optimizers.points import set_mode
 
 pytestmark = pytest.mark.ecosystem
 
@@ -220,3 +223,28 @@ def test_a_rank_with_only_frozen_parameters_joins_when_no_backend_is_named(tmp_p
             process.kill()
     lines = [[line for line in out.splitlines() if "[Gloo]" not in line] for out in outputs]
     assert lines == [2 * ["2.0 0.5"], 2 * ["2.0 1.0"]]
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "LAMB", "LARS", "AdamWScheduleFree", "Prodigy"])
+@on_both_ranks
+def test_a_class_on_shards_follows_one_process_and_resumes_through_dcp(name, tmp_path):
+    def state_of(run):
+        return dict(zip(("model", "optim"), get_state_dict(run.model, run.optimizer), strict=True))
+
+    cls = partial(getattr(torchgd, name), max_grad_norm=1.0, **dict(EVERY_CLASS)[name])
+    shapes = [(5, 3), (1, 3), (3,)]
+    unbroken, resumed, plain = (
+        Run(NUMBA, cls, [(shape, how) for shape in shapes]) for how in (Shard(0), Shard(0), None)
+    )
+    for run in (unbroken, plain):
+        set_mode(run.train([0, 1, 2]).optimizer, training=False)
+    unbroken.assert_follows(plain)
+    dcp.save(state_of(unbroken), checkpoint_id=tmp_path)
+    dcp.load(loaded := state_of(resumed), checkpoint_id=tmp_path)
+    parts = {f"{key}_state_dict": part for key, part in loaded.items()}
+    set_state_dict(resumed.model, resumed.optimizer, **parts)
+    for run in (unbroken, resumed):
+        set_mode(run.optimizer, training=True)
+        run.train([3])
+    torch.testing.assert_close(resumed.contents(), unbroken.contents(), rtol=0, atol=0)
+    NUMBA.assert_serves(resumed.optimizer)

@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 from torchgd.language import Group, State, Value
 from torchgd.ops import lerp, sign
 from torchgd.optimizer import FusedOptimizer
-from torchgd.options import Options, check_non_negative, refuse_text
+from torchgd.options import Options, check_betas, check_non_negative
 
 
 class Lion(FusedOptimizer):
@@ -32,9 +32,7 @@ class Lion(FusedOptimizer):
         **options: Unpack[Options],
     ) -> None:
         check_non_negative(lr=lr, weight_decay=weight_decay)
-        refuse_text({"betas": betas})
-        if not all(0 <= beta < 1 for beta in betas) or len(betas) != 2:
-            raise ValueError(f"Invalid betas: {betas}; they are two numbers in [0, 1)")
+        check_betas(betas)
         super().__init__(
             params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **options
         )

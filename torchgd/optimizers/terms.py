@@ -27,3 +27,8 @@ def root_plus_eps(square: Value, group: Group, correction: Operand | None = None
     if group.get("eps_inside_sqrt"):
         return sqrt((square if correction is None else square / correction) + group.eps)
     return (sqrt(square) if correction is None else sqrt(square) / sqrt(correction)) + group.eps
+
+
+def adapts_to_layer(group: Group) -> bool:
+    """Whether a trust ratio applies. Biases and norms are often spared it along with the decay."""
+    return bool(group.always_adapt or group.weight_decay != 0)

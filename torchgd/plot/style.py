@@ -33,6 +33,11 @@ _COLOURS = {
     "asgd": "#999933",
     "rprop": "#CC6677",
     "lion": "#882255",
+    "adafactor": "#6699CC",
+    "lamb": "#661100",
+    "lars": "#DDAA33",
+    "adamwschedulefree": "#004488",
+    "prodigy": "#EE3377",
     "lbfgs": "#117733",
 }
 _NEUTRAL = "#777777"

@@ -1,5 +1,6 @@
-"""Lion and normalized descent in torch operations, since torch.optim has neither."""
+"""The rules that torch.optim lacks, in torch operations."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,3 +45,74 @@ class NormalizedGD(_Reference):
         length = norm.item()
         for group, params, grads in batches:
             torch._foreach_add_(params, grads, alpha=-group["lr"] / length)
+
+
+class _OneAtATime(_Reference):
+    """A rule for one tensor. Its state starts as the number 0, and `step` counts from 1."""
+
+    def update(self, p: Tensor, g: Tensor, state: Any, group: Any) -> None:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for param in group["params"]:
+                state: Any = self.state.setdefault(param, defaultdict(int))
+                state["step"] += 1
+                self.update(param, param.grad, state, group)
+
+
+def _average(state: Any, key: str, value: Tensor, decay: float) -> Tensor:
+    """A running average, corrected for its start at zero."""
+    state[key] = decay * state[key] + (1 - decay) * value
+    return state[key] / (1 - decay ** state["step"])
+
+
+class LAMB(_OneAtATime):
+    def update(self, p: Tensor, g: Tensor, state: Any, group: Any) -> None:
+        beta1, beta2 = group["betas"]
+        m, v = _average(state, "m", g, beta1), _average(state, "v", g * g, beta2)
+        update = m / (v.sqrt() + group["eps"]) + group["weight_decay"] * p
+        p -= group["lr"] * p.norm() / update.norm() * update
+
+
+class LARS(_OneAtATime):
+    def update(self, p: Tensor, g: Tensor, state: Any, group: Any) -> None:
+        decay, size = group["weight_decay"], p.norm()
+        trust = group["trust_coefficient"] * size / (g.norm() + decay * size)
+        state["b"] = group["momentum"] * state["b"] + trust * (g + decay * p)
+        p -= group["lr"] * state["b"]
+
+
+class AdamWScheduleFree(_OneAtATime):
+    """At a constant rate, where the average is the plain mean."""
+
+    def update(self, p: Tensor, g: Tensor, state: Any, group: Any) -> None:
+        beta1, beta2 = group["betas"]
+        root = _average(state, "v", g * g, beta2).sqrt() + group["eps"]
+        z = state["z"] = state.get("z", p) - group["lr"] * (g / root + group["weight_decay"] * p)
+        state["x"] = state.get("x", z).lerp(z, 1 / state["step"])
+        p.copy_(z.lerp(state["x"], beta1))
+
+
+class Prodigy(_OneAtATime):
+    """For one group, without weight decay."""
+
+    def update(self, p: Tensor, g: Tensor, state: Any, group: Any) -> None:
+        (beta1, beta2), d, lr = group["betas"], group.setdefault("d", group["d0"]), group["lr"]
+        if "start" not in state:
+            state["start"] = p.clone()
+        state["m"] = beta1 * state["m"] + (1 - beta1) * d * g
+        state["v"] = beta2 * state["v"] + (1 - beta2) * (d * g) ** 2
+        state["s"] = beta2**0.5 * state["s"] + lr * d * d * g
+        state["r"] = beta2**0.5 * state["r"] + lr * d * d * (g * (state["start"] - p)).sum()
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        super().step()
+        [group], states = self.param_groups, self.state.values()
+        rate = group["lr"] * group["d"]
+        estimate = sum(s["r"] for s in states) / sum(s["s"].abs().sum() for s in states)
+        d = group["d"] = max(group["d"], float(estimate))
+        for p, state in self.state.items():
+            p -= rate * state["m"] / (state["v"].sqrt() + d * group["eps"])

@@ -37,10 +37,19 @@ RULES: dict[str, dict[str, Any]] = {
     "Rprop": {},
     "Lion": {"lr": 1e-4, "betas": (0.9, 0.99)},
     "NormalizedGD": {"lr": 0.1},
+    "Adafactor": {},
+    "LAMB": _ADAM | {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.01},
+    "LARS": {"lr": 1.0, "momentum": 0.9, "weight_decay": 0.01, "trust_coefficient": 0.01},
+    "AdamWScheduleFree": _ADAM | {"weight_decay": 0.01},
+    "Prodigy": _ADAM | {"lr": 1.0, "d0": 1e-4},
 }
 NOT_IN_TORCH: dict[str, Factory] = {
     "Lion": references.Lion,
     "NormalizedGD": references.NormalizedGD,
+    "LAMB": references.LAMB,
+    "LARS": references.LARS,
+    "AdamWScheduleFree": references.AdamWScheduleFree,
+    "Prodigy": references.Prodigy,
 }
 # A library's class for a rule has the rule's name unless it is listed here.
 SGD_SPELLING: dict[str, tuple[str, dict[str, Any]]] = {

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from torchgd.optimizers.points import set_mode
 from torchgd.selftest.rules import (
     FOREACH,
     FUSED,
@@ -27,18 +28,31 @@ from torchgd.selftest.rules import (
 COMPILED = "torch compiled"
 UNCOMPILED = [ORACLE, FOREACH, FUSED]
 RIVALS = ["foreach", "fused", "compiled", "deepspeed", "optimi", "flashoptim"]
+# Rules that are summed up one by one, each against the package that its users have.
+PACKAGE_OF = {
+    "Adafactor": "torch",
+    "LAMB": "timm",
+    "LARS": "timm",
+    "AdamWScheduleFree": "schedulefree",
+    "Prodigy": "prodigyopt",
+}
+RIVALS += ["timm", "schedulefree", "prodigyopt"]
 
 
 def contenders(
     rule: str, device: str, rivals: Collection[str] = ("foreach", "fused")
 ) -> dict[str, Factory]:
     """torch's default path, torchgd, and those of `rivals` that are installed and have the rule."""
-    found = {ORACLE: torchs(rule), OURS: ours(rule)} | torch_paths(rule, rivals)
+    found = {ORACLE: torchs(rule), OURS: ours(rule)}
+    if (package := PACKAGE_OF.get(rule, "torch")) == "torch":
+        found |= torch_paths(rule, rivals)
+    elif package in rivals and importlib.util.find_spec(package):
+        found |= _package_paths(rule, package)
     if "compiled" in rivals and rule not in NOT_IN_TORCH:
         found[COMPILED] = partial(_compiled, torchs(rule))
     for library, (its_device, lookup) in _LIBRARIES.items():
         wanted = library in rivals and device == its_device and importlib.util.find_spec(library)
-        if wanted and (make := lookup(rule)):
+        if wanted and rule not in PACKAGE_OF and (make := lookup(rule)):
             found[library] = partial(make, **RULES[rule])
     return found
 
@@ -53,6 +67,27 @@ def _compiled(make: Factory, params: Any) -> Optimizer:
     torch.compiler.reset()
     optimizer = make(params)
     optimizer.step = torch.compile(optimizer.step)  # type: ignore[assignment]
+    return optimizer
+
+
+def _package_paths(rule: str, package: str) -> dict[str, Factory]:
+    module = importlib.import_module("timm.optim" if package == "timm" else package)
+    options = dict(RULES[rule])
+    if rule == "Prodigy":
+        return {package: partial(module.Prodigy, **options)}
+    if rule == "LAMB":
+        make = partial(module.Lamb, max_grad_norm=None)
+    elif rule == "LARS":
+        make = partial(module.Lars, trust_coeff=options.pop("trust_coefficient"))
+    else:
+        make = partial(_in_train_mode, getattr(module, rule))
+    paths = {"loop": False, "foreach": True}
+    return {f"{package} {path}": partial(make, foreach=on, **options) for path, on in paths.items()}
+
+
+def _in_train_mode(make: Factory, params: Any, **options: Any) -> Optimizer:
+    optimizer = make(params, **options)
+    set_mode(optimizer, training=True)
     return optimizer
 
 

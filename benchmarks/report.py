@@ -15,7 +15,7 @@ from torchgd.selftest.machine import describe_host
 
 Row = dict[str, Any]
 
-RIVAL_PACKAGES = ["deepspeed", "torch-optimi", "flashoptim"]
+RIVAL_PACKAGES = ["deepspeed", "torch-optimi", "flashoptim", "timm", "schedulefree", "prodigyopt"]
 
 
 def argument_parser(description: str | None, mnist: bool = False) -> argparse.ArgumentParser:

@@ -13,6 +13,7 @@ from benchmarks.contenders import (
     FUSED,
     NOT_IN_TORCH,
     OURS,
+    PACKAGE_OF,
     RIVALS,
     RULES,
     UNCOMPILED,
@@ -25,6 +26,8 @@ from benchmarks.timing import interleave
 from benchmarks.trial import Workload
 
 QUICK_RULES = ["Momentum", "RMSprop", "AdamW"]
+# No weight can move until all gradients have been read once.
+NEED_ALL_GRADIENTS = ("NormalizedGD", "Prodigy")
 # Smaller models fit in caches, where streaming bandwidth is no limit.
 STREAMING_ELEMENTS = 20_000_000
 
@@ -45,7 +48,7 @@ def measure(
     if streams is None:
         return race.run(args.seconds), {}
     timings = interleave(race.tasks() | streams.tasks, args.device, args.seconds)
-    moved = bytes_moved(race.trials[OURS], gradient_reads=2 if rule == "NormalizedGD" else 1)
+    moved = bytes_moved(race.trials[OURS], gradient_reads=2 if rule in NEED_ALL_GRADIENTS else 1)
     reached, limit = moved / timings[OURS].median, streams.bytes_per_second(timings)
     result = Result({name: timings[name] for name in race.trials}, race.excluded)
     traffic = {"GB/s": reached / 1e9, "stream GB/s": limit / 1e9}
@@ -57,9 +60,10 @@ def measure(
 
 def comparisons(results: Results, rivals: Collection[str]) -> Iterator[Comparison]:
     """Each label claims no more than the `rivals` that were asked for can show."""
-    in_torch = {cell for cell in results if cell[1] not in NOT_IN_TORCH}
+    pooled = {cell for cell in results if cell[1] not in PACKAGE_OF}
+    in_torch = {cell for cell in pooled if cell[1] not in NOT_IN_TORCH}
     adams = {cell for cell in results if cell[1] in ("Adam", "AdamW")}
-    timed = {name for result in results.values() for name in result.timings}
+    timed = {name for cell in pooled for name in results[cell].timings}
     uncompiled = timed - {OURS, COMPILED}
     if "foreach" in rivals and "fused" in rivals:
         # Whether it ran decides: Adagrad, say, takes fused=True on some devices only.
@@ -73,8 +77,15 @@ def comparisons(results: Results, rivals: Collection[str]) -> Iterator[Compariso
         yield _the_faster_of(timed.intersection(UNCOMPILED)), in_torch, UNCOMPILED
         yield f"{_the_faster_of(uncompiled)}, Adam and AdamW", adams, uncompiled
     yield "the compiled step", in_torch, [COMPILED]
-    yield "plain torch operations, rules marked *", results.keys() - in_torch, UNCOMPILED
-    yield "the fastest rival of any kind", results.keys(), None
+    yield "plain torch operations, rules marked *", pooled - in_torch, UNCOMPILED
+    yield "the fastest rival of any kind", pooled, None
+    for rule, package in PACKAGE_OF.items():
+        cells = {cell for cell in results if cell[1] == rule}
+        ran = {name for cell in cells for name in results[cell].timings} - {OURS, COMPILED}
+        if paths := {name for name in ran if name.split()[0] == package}:
+            yield f"{_the_faster_of(paths)}, {rule}", cells, paths
+        else:
+            yield f"plain torch operations, {rule}", cells, UNCOMPILED
 
 
 def _the_faster_of(names: Collection[str]) -> str:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 import torchgd
+from torchgd.optimizers.points import holding_result
 from torchgd.plot import colour
 
 BATCH_SIZE = 64
@@ -36,6 +37,11 @@ OPTIONS: dict[str, dict[str, float]] = {
     "Rprop": {"lr": 0.001},
     "Lion": {"lr": 0.0001},
     "NormalizedGD": {"lr": 0.1},
+    "Adafactor": {"lr": 0.01},
+    "LAMB": {"lr": 0.01},
+    "LARS": {"lr": 1.0},
+    "AdamWScheduleFree": {"lr": 0.0025},
+    "Prodigy": {"lr": 1.0},
 }
 # Under a constant learning rate these are the same rules as torchgd's Momentum and NAG.
 TORCH_SPELLING: dict[str, Callable[..., Optimizer]] = {
@@ -85,7 +91,7 @@ def train(make: Callable[..., Optimizer], data: Mnist, args: argparse.Namespace,
             run.step_seconds.append(clock(args.device) - start)
             total_loss += loss.item() * len(batch)
 
-        with torch.no_grad():
+        with torch.no_grad(), holding_result(optimizer):
             correct = model(data.test_x).argmax(dim=1) == data.test_y
         run.losses.append(total_loss / samples)
         run.accuracies.append(100 * correct.float().mean().item())
@@ -118,8 +124,8 @@ def print_table(runs: dict[str, tuple[Run, Run | None]], title: str) -> None:
         later_steps = run.step_seconds[1:] if run else []
         return f"{statistics.median(later_steps) * 1e6:.0f}" if later_steps else "-"
 
-    row = "{:<13}{:<8}{:>9}{:>8}{:>11}{:>8}{:>15}".format
-    print(f"{title}\n\n{'test accuracy, %':>38}{'median step, µs':>19}{'first step, s':>15}")
+    row = "{:<19}{:<8}{:>9}{:>8}{:>11}{:>8}{:>15}".format
+    print(f"{title}\n\n{'test accuracy, %':>44}{'median step, µs':>19}{'first step, s':>15}")
     print(row("optimizer", "backend", "torchgd", "torch", "torchgd", "torch", "torchgd"))
     for name, pair in runs.items():
         backend = torchgd.explain(pair[0].optimizer)[0].backend

@@ -10,7 +10,7 @@ import torch
 import torchgd
 from benchmarks import fit, latency, paths, precision, quality, runtime, step, training
 from benchmarks.bandwidth import QUEUED_STEPS, Streams, bytes_moved
-from benchmarks.contenders import ORACLE, OURS, RULES, contenders, ours, torchs
+from benchmarks.contenders import ORACLE, OURS, PACKAGE_OF, RULES, contenders, ours, torchs
 from benchmarks.language_model import TinyTransformer, language_reference
 from benchmarks.modes import MODES
 from benchmarks.race import Race, Result
@@ -74,7 +74,8 @@ def test_each_step_has_new_gradients(workload):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_all_of_a_rules_contenders_agree(rule, workload):
-    makers = contenders(rule, "cpu") | {OURS: ours(rule, fused=False)}
+    makers = contenders(rule, "cpu", ["foreach", "fused", *PACKAGE_OF.values()])
+    makers |= {OURS: ours(rule, fused=False)}
     assert Race.on(workload, makers).trials.keys() == makers.keys()
 
 
@@ -129,6 +130,25 @@ def test_a_run_without_all_of_torchs_paths_names_those_it_had(rival, label, mean
     means = summary([rival], Adam={"ours": 1, "default": 9, rival: 2})
     assert means[label] == means[f"{label}, Adam and AdamW"] == pytest.approx(mean)
     assert not any("fastest uncompiled" in against for against in means)
+
+
+def test_a_rule_with_a_package_has_its_own_row_and_stays_out_of_the_others():
+    adam = {"ours": 1, "default": 9, "fused": 2}
+    means = summary(
+        ["foreach", "fused", "timm"],
+        Adam=adam,
+        Adafactor={"ours": 1, "default": 10, "torch foreach": 12},
+        LAMB={"ours": 1, "default": 2, "timm loop": 5, "timm foreach": 4},
+        Prodigy={"ours": 1, "default": 7},
+    )
+    assert means == pytest.approx(
+        summary(["foreach", "fused"], Adam=adam)
+        | {
+            "the faster of torch default and torch foreach, Adafactor": 10,
+            "the faster of timm foreach and timm loop, LAMB": 4,
+            "plain torch operations, Prodigy": 7,
+        }
+    )
 
 
 def test_queued_steps_get_other_gradients_and_no_wait_between_them(workload, monkeypatch):

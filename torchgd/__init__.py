@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import LBFGS, Adafactor, Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from torchgd import lr_scheduler, ops, surfaces, swa_utils, testing
 from torchgd.combining.combined import Combined
@@ -14,10 +14,13 @@ from torchgd.explanation import explain
 from torchgd.language import Group, RuleError, State, Value
 from torchgd.optimizer import FusedOptimizer
 from torchgd.optimizers.adadelta import Adadelta
+from torchgd.optimizers.adafactor import Adafactor
 from torchgd.optimizers.adagrad import Adagrad
 from torchgd.optimizers.adam import Adam, AdamW
 from torchgd.optimizers.adamax import Adamax
 from torchgd.optimizers.asgd import ASGD
+from torchgd.optimizers.lamb import LAMB
+from torchgd.optimizers.lars import LARS
 from torchgd.optimizers.lion import Lion
 from torchgd.optimizers.momentum import Momentum
 from torchgd.optimizers.muon import Muon
@@ -25,9 +28,11 @@ from torchgd.optimizers.nadam import NAdam
 from torchgd.optimizers.nag import NAG
 from torchgd.optimizers.newton import Newton
 from torchgd.optimizers.normalized import NormalizedGD
+from torchgd.optimizers.prodigy import Prodigy
 from torchgd.optimizers.radam import RAdam
 from torchgd.optimizers.rmsprop import RMSprop
 from torchgd.optimizers.rprop import Rprop
+from torchgd.optimizers.schedule_free import AdamWScheduleFree
 from torchgd.optimizers.sgd import SGD
 from torchgd.optimizers.sparse_adam import SparseAdam
 from torchgd.options import Options
@@ -39,6 +44,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ASGD",
+    "LAMB",
+    "LARS",
     "LBFGS",
     "NAG",
     "SGD",
@@ -47,6 +54,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "Combined",
     "FusedOptimizer",
@@ -61,6 +69,7 @@ __all__ = [
     "NormalizedGD",
     "Optimizer",
     "Options",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import TIMEOUT, Ranks, on_both_ranks
 from rules import EveryState, SmallMuon, assert_within, optimizer_for, recorder
+from support import EVERY_CLASS
 from test_distributed import NUMBA, every_backend, mesh, network, whole
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -24,6 +25,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import torchgd
 from torchgd import ops
 from torchgd.optimizers import muon
+from torchgd.optimizers.points import set_mode
 from torchgd.runtime import gathering
 
 pytestmark = pytest.mark.ecosystem
@@ -295,3 +297,28 @@ def test_the_norm_spans_shards_that_do_not_require_a_gradient():
     optimizer = torchgd.SGD([p], max_grad_norm=1.0)
     optimizer.step()
     assert optimizer.grad_norm.item() == pytest.approx(8**0.5)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "LAMB", "LARS", "AdamWScheduleFree", "Prodigy"])
+@on_both_ranks
+def test_a_class_on_shards_follows_one_process_and_resumes_through_dcp(name, tmp_path):
+    def state_of(run):
+        return dict(zip(("model", "optim"), get_state_dict(run.model, run.optimizer), strict=True))
+
+    cls = partial(getattr(torchgd, name), max_grad_norm=1.0, **dict(EVERY_CLASS)[name])
+    shapes = [(5, 3), (1, 3), (3,)]
+    unbroken, resumed, plain = (
+        Run(NUMBA, cls, [(shape, how) for shape in shapes]) for how in (Shard(0), Shard(0), None)
+    )
+    for run in (unbroken, plain):
+        set_mode(run.train([0, 1, 2]).optimizer, training=False)
+    unbroken.assert_follows(plain)
+    dcp.save(state_of(unbroken), checkpoint_id=tmp_path)
+    dcp.load(loaded := state_of(resumed), checkpoint_id=tmp_path)
+    parts = {f"{key}_state_dict": part for key, part in loaded.items()}
+    set_state_dict(resumed.model, resumed.optimizer, **parts)
+    for run in (unbroken, resumed):
+        set_mode(run.optimizer, training=True)
+        run.train([3])
+    torch.testing.assert_close(resumed.contents(), unbroken.contents(), rtol=0, atol=0)
+    NUMBA.assert_serves(resumed.optimizer)

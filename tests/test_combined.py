@@ -448,3 +448,31 @@ class TestMembers:
                 with pytest.raises(RuntimeError, match="inside base_point"):
                     action()
         assert_identical(snapshot(ours), before)
+
+    def test_train_and_eval_are_forwarded_and_a_checkpoint_keeps_the_mode(self):
+        def make():
+            return Combined(members()[0], torchgd.AdamWScheduleFree(NUMBA.params(3), lr=0.1))
+
+        ours, resumed = train(make(), 3), make()
+        before = snapshot(ours)
+        ours.eval()
+        assert not torch.equal(params_of(ours)[-1], before[0][-1])
+        with pytest.raises(RuntimeError, match="eval mode"):
+            ours.step()
+        resumed.load_state_dict(saved_and_read(ours.state_dict()))
+        copy_weights(resumed, ours)
+        for optimizer in ours, resumed:
+            optimizer.train()
+            assert_identical(snapshot(optimizer), before)
+
+    def test_prodigy_estimates_from_its_own_parameters(self):
+        [p] = NUMBA.params(5)
+        alone = torchgd.Prodigy([q := deepcopy(p)])
+        ours = Combined(members()[0], torchgd.Prodigy([p]))
+        for _ in range(5):
+            give_gradients(ours)
+            p.grad, q.grad = p.detach().clone(), q.detach().clone()
+            ours.step()
+            alone.step()
+        assert ours.param_groups[1]["d"] == alone.param_groups[0]["d"] > 1e-6
+        assert "d" not in ours.param_groups[0]

@@ -101,6 +101,14 @@ def test_load_hooks():
     assert compat.load_hooks(optimizer, "post") == [print]
 
 
+def test_save_hooks():
+    optimizer = make_optimizer()
+    optimizer.register_state_dict_pre_hook(min)
+    optimizer.register_state_dict_post_hook(print)
+    assert compat.save_hooks(optimizer, "pre") == [min]
+    assert compat.save_hooks(optimizer, "post") == [print]
+
+
 def test_grad_scaler_hands_over_the_loss_scale():
     class Listener(torch.optim.Optimizer):
         def step(self):

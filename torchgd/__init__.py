@@ -8,6 +8,7 @@ from torch.optim import LBFGS, Optimizer
 
 from torchgd import lr_scheduler, ops, surfaces, swa_utils, testing
 from torchgd.combining.combined import Combined
+from torchgd.combining.pair import muon_and_adamw
 from torchgd.descent import Path as Path  # not in __all__, where it would shadow pathlib's
 from torchgd.descent import minimize
 from torchgd.explanation import explain
@@ -82,6 +83,7 @@ __all__ = [
     "fit",
     "lr_scheduler",
     "minimize",
+    "muon_and_adamw",
     "ops",
     "surfaces",
     "swa_utils",

@@ -39,7 +39,7 @@ class Explanation(tuple[Row | MemberRow, ...]):
         for row in self:
             if isinstance(row, MemberRow):  # to show the split, only like layers are folded
                 heading = ("parameters", "member", "backend", "reason")
-                layer = re.sub(r"\b\d+\b", "", row.name)
+                layer = re.sub(r"(?<=[. ])\d+\b", "", row.name)
                 names[layer, row.member, row.backend, row.reason].append(row.name)
             else:
                 names["", row.backend, row.reason].append(row.name)

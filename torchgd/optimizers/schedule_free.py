@@ -108,6 +108,10 @@ class AdamWScheduleFree(FusedOptimizer):
                     entries.pop("y", None)
 
     def _fused_step(self) -> None:
+        self._check_can_step()
+        super()._fused_step()
+
+    def _check_can_step(self) -> None:
         groups = self.param_groups
         # torch.distributed.checkpoint creates the state by a step at lr 0.
         if not all(group["train_mode"] for group in groups) and (
@@ -117,7 +121,6 @@ class AdamWScheduleFree(FusedOptimizer):
                 "step() is not allowed in eval mode, where the parameters hold the average; "
                 "call the optimizer's train() first"
             )
-        super()._fused_step()
 
     def _stepped(self, group: dict[str, Any]) -> list[tuple[Tensor, dict[str, Any]]]:
         return [(p, self.state[p]) for p in dict.fromkeys(group["params"]) if self.state.get(p)]

@@ -202,6 +202,16 @@ class TestStep:
             assert ours.param_groups[position] is member.param_groups[0]
         assert ours.param_groups[2]["elapsed"] == 0.5
 
+    def test_derivatives_pass_through_the_common_norm(self):
+        def step(x):
+            u, v = x.clone(), x.clone()
+            u.grad, v.grad = 2 * x, x * x
+            both = (SGD([p], lr=0.1, differentiable=True) for p in (u, v))
+            Combined(*both, max_grad_norm=0.1).step()
+            return u, v
+
+        assert torch.autograd.gradcheck(step, torch.randn(2).double().requires_grad_())
+
     def test_it_is_freed_without_the_collector(self):
         ours = train(combined())
         gc.collect()

@@ -42,6 +42,7 @@ def test_a_vision_transformer_with_experts():
         experts=module(up=(2, 4, 8), up_bias=(2, 8)),
     )
     model = module(
+        patches=nn.Conv2d(3, 4, 2, stride=2),
         cls_token=(1, 1, 4),
         pos_embed=(1, 3, 4),
         positional_embedding=(3, 4),

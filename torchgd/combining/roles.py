@@ -56,7 +56,7 @@ def is_hidden(use: Use) -> bool:
     if not param.is_floating_point() or sum(size > 1 for size in param.shape) < 2:
         return False
     is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag) or TABLE_NAME.search(use.attribute)
-    if is_table or TABLE_OR_NORM_CLASS.search(type(layer).__name__):
+    if is_table or TABLE_OR_NORM_CLASS.search(type(layer).__name__) or _embeds_patches(layer):
         return False
     if kind_by_shape(use) == "experts":
         is_named = "expert" in f"{use.name} {type(layer).__name__}".lower()
@@ -91,6 +91,13 @@ def _holder(layer: nn.Module, param: Tensor) -> nn.Module:
     children = list(layer.children())
     is_wrapper = len(children) == 1 and "parametrizations" not in dict(layer.named_children())
     return _holder(children[0], param) if is_wrapper else layer
+
+
+def _embeds_patches(layer: nn.Module) -> bool:
+    """Whether it cuts an image, which has few channels, into patches that do not overlap."""
+    if not isinstance(layer, nn.Conv2d | nn.Conv3d):
+        return False
+    return layer.in_channels <= 4 and layer.stride == layer.kernel_size and layer.stride[-1] > 1
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -43,12 +43,8 @@ def named_rows(name: str, grad: Tensor, dtype: torch.dtype, moving: list[Tensor]
 
 
 def refill(tensor: Tensor, indices: Tensor, values: Tensor) -> None:
-    with torch.no_grad():
-        tensor.copy_(
-            torch.sparse_coo_tensor(
-                indices, values, tensor.shape, device=tensor.device, check_invariants=False
-            )
-        )
+    """Let the sparse tensor hold these, with no copy."""
+    tensor.data = _assemble(indices, values.detach(), tensor)
 
 
 def out_of_range(name: str) -> IndexError:
@@ -74,10 +70,13 @@ def _coalesced(tensor: Tensor) -> Tensor:
     """Whatever its flag says: two threads must never get one row."""
     if tensor.requires_grad:
         return tensor.coalesce()
-    parts = compat.sparse_parts(tensor)
+    return _assemble(*compat.sparse_parts(tensor), tensor).coalesce()
+
+
+def _assemble(indices: Tensor, values: Tensor, like: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(
-        *parts, tensor.shape, device=tensor.device, check_invariants=False
-    ).coalesce()
+        indices, values, like.shape, device=like.device, check_invariants=False
+    )
 
 
 def _are_in_range(indices: Tensor, shape: torch.Size) -> bool:

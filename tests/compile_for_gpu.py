@@ -66,7 +66,7 @@ def describe(sweep, pipeline, is_built_in, arch):
         found = inspect(kernel, constants, arch)
         if kernel is kernels.prepare:
             yield {"pass": "prepare"} | found
-        elif is_built_in and sweep.axes == ELEMENT:
+        elif is_built_in and sweep.axes == ELEMENT and not sweep.along:
             for op in ("load", "store"):  # 16-byte accesses that a thread's elements need
                 size = sum(i.dtype.itemsize for i in select(sweep.kernel_code.sweep, op))
                 found[f"{op}s_needed"] = size * constants["BLOCK"] // launch.THREADS // 16

@@ -317,3 +317,12 @@ def test_atan2_in_every_quadrant_and_at_zeros_and_infinities(backend, dtype, tol
     assert torch.equal(actual[expected == 0].signbit(), expected[expected == 0].signbit())
     assert_within(optimizer.state[p]["once"], math.atan2(-0.5, -2), tolerance)
     backend.assert_serves(optimizer)
+
+
+def test_a_checkpoint_from_before_shared_state_began_takes_it_away():
+    optimizer = EveryState([Parameter(torch.ones(2, 2))])
+    fresh = optimizer.state_dict()
+    give_gradients(optimizer)
+    optimizer.step()
+    optimizer.load_state_dict(fresh)
+    assert "travel" not in optimizer.param_groups[0]

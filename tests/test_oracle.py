@@ -75,7 +75,7 @@ def test_bad_arguments_get_torchs_error(name, options):
 
 def test_the_namespace_holds_all_of_torch_optim():
     for name in torch.optim.__all__:
-        is_ours = name in (*TWIN_NAMES, "lr_scheduler", "swa_utils")
+        is_ours = name in (*TWIN_NAMES, "Muon", "lr_scheduler", "swa_utils")
         assert (getattr(torchgd, name) is getattr(torch.optim, name)) != is_ours
     assert issubclass(torchgd.AdamW, torchgd.Adam)
 

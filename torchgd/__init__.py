@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam
+from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam
 
 from torchgd import lr_scheduler, ops, surfaces, swa_utils, testing
 from torchgd.descent import Path as Path  # not in __all__, where it would shadow pathlib's
@@ -19,6 +19,7 @@ from torchgd.optimizers.adamax import Adamax
 from torchgd.optimizers.asgd import ASGD
 from torchgd.optimizers.lion import Lion
 from torchgd.optimizers.momentum import Momentum
+from torchgd.optimizers.muon import Muon
 from torchgd.optimizers.nadam import NAdam
 from torchgd.optimizers.nag import NAG
 from torchgd.optimizers.newton import Newton

@@ -6,6 +6,7 @@ public substitute; any other raises an error where it is needed.
 
 import ctypes
 import gc
+import platform
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -139,6 +140,21 @@ def native_access() -> NativeAccess | None:
         )
     except (AttributeError, OSError, StopIteration):
         return None
+
+
+# Processors
+
+
+@cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether oneDNN has instructions for that here. False, which is safe, if torch cannot say."""
+    try:
+        # oneDNN heeds ONEDNN_MAX_CPU_ISA, but also says yes where it emulates them with AVX-512.
+        is_offered = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+        return is_offered and (not is_x86 or torch.cpu._is_avx512_bf16_supported())
+    except (AttributeError, RuntimeError):
+        return False
 
 
 # Distributed

@@ -4,7 +4,10 @@ import math
 import os
 import subprocess
 import sys
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,11 +18,13 @@ from rules import EveryState, SmallMuon, assert_within, optimizer_for, recorder
 from test_distributed import NUMBA, every_backend, mesh, network, whole
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import torchgd
 from torchgd import ops
+from torchgd.optimizers import muon
+from torchgd.runtime import gathering
 
 pytestmark = pytest.mark.ecosystem
 
@@ -102,6 +107,67 @@ def test_shards_give_what_one_process_gives(rule, backend):
     plain = [(shape, None) for shape, _ in layouts]
     ours.assert_follows(Run(NUMBA, RULES[rule], plain).train(batches))
     backend.assert_serves(ours.optimizer)
+
+
+@every_backend
+@pytest.mark.parametrize("kind", ["filter", "experts"])
+@on_both_ranks
+def test_muon_on_shards_gives_what_one_process_gives(kind, backend):
+    make = partial(torchgd.Muon, lr=0.1, kind=kind, max_grad_norm=1e3)
+    layouts = [(shape, how) for shape in [*SHAPES, (5, 3), (5, 3)] for how in (Shard(0), Shard(1))]
+    layouts += [((5, 3), Replicate()), ((3, 2, 5), Shard(2)), ((0, 3), Shard(0))]
+    ours = Run(backend, make, layouts).train([0])
+    ours.assert_follows(Run(backend, make, [(shape, None) for shape, _ in layouts]).train([0]))
+    backend.assert_serves(ours.optimizer)
+
+
+@on_both_ranks
+def test_under_fsdp2_each_matrix_is_orthogonalised_on_one_rank():
+    model = nn.Sequential(*(nn.Linear(7, 7, bias=False) for _ in range(5)))
+    plain, x = deepcopy(model), torch.randn(8, 7)
+    fully_shard(model, mesh=mesh())
+    with (
+        patch.object(muon, "orthogonalise", wraps=muon.orthogonalise) as iteration,
+        patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
+    ):
+        for each in (model, plain):
+            each(x).square().sum().backward()
+            torchgd.Muon([{"params": [p]} for p in each.parameters()], lr=0.1).step()
+    heights = [len(call.args[0]) for call in iteration.call_args_list]
+    assert (heights, exchange.call_count) == ([[3, 2][dist.get_rank()], 5], 2)
+    for p, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_within(whole(p), expected, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize(
+    "hows", [(Replicate(), Shard(0)), (Shard(0), Shard(1)), (Shard(0), Shard(0))], ids=str
+)
+@on_both_ranks
+def test_muon_on_a_mesh_of_two_dimensions(hows, shape):
+    plain = [nn.Parameter(torch.randn(5, 3)) for _ in range(3)]
+    cut = [nn.Parameter(distribute_tensor(p.detach().clone(), mesh(*shape), hows)) for p in plain]
+    for p, twin in zip(plain, cut, strict=True):
+        p.grad = torch.randn(5, 3)
+        twin.grad = distribute_tensor(p.grad, mesh(*shape), hows)
+    for params in (plain, cut):
+        torchgd.Muon(params, lr=0.1).step()
+    for p, twin in zip(plain, cut, strict=True):
+        assert_within(whole(twin), p, 1e-5)
+
+
+@on_both_ranks
+def test_muon_says_why_it_refuses_flat_parameters():
+    with pytest.raises(ValueError, match="FullyShardedDataParallel"):
+        torchgd.Muon(flat_model(use_orig_params=True).parameters())
+
+
+@on_both_ranks
+def test_matrices_are_gathered_on_every_rank_where_the_placement_is_unknown():
+    layouts = [((5, 3), Shard(0)), ((5, 3), Shard(0))]
+    with patch.object(gathering, "_cuts", return_value=None):
+        ours = Run(NUMBA, SmallMuon, layouts).train([0])
+    ours.assert_follows(Run(NUMBA, SmallMuon, layouts).train([0]))
 
 
 @every_backend

@@ -34,6 +34,7 @@ _COLOURS = {
     "rprop": "#CC6677",
     "lion": "#882255",
     "lbfgs": "#117733",
+    "muon": "#EE7733",
 }
 _NEUTRAL = "#777777"
 _SPARE_COLOURS = [_COLOURS[name] for name in ("adam", "momentum", "adagrad", "nag", "adadelta")]

@@ -1,13 +1,14 @@
 """Each rule's change of the weights, beside torch's."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchgd.optimizer import FusedOptimizer
+from torchgd.optimizers.muon import Muon
 from torchgd.selftest.rules import RULES, Factory, on_fp32_copy, ours, torchs, with_clipping
 from torchgd.selftest.trial import Trial, Workload
 
@@ -27,10 +28,11 @@ class Check(NamedTuple):
     dtype: torch.dtype = torch.float32
     tolerance: float = 1e-3
     order: float = math.inf
+    shapes: Sequence[Sequence[int]] = SHAPES
 
     def run(self, device: str) -> tuple[Trial, float]:
         """Our trial, and how far its change of the weights is from torch's."""
-        workload = Workload.random(SHAPES, device).to(self.dtype)
+        workload = Workload.random(self.shapes, device).to(self.dtype)
         trial, reference = (Trial(make, workload, STEPS) for make in (self.ours, self.reference))
         start = _joined(workload.weights)
         change, expected = (_joined(_full_weights(each)) - start for each in (trial, reference))
@@ -51,6 +53,14 @@ def _joined(tensors: Iterable[Tensor]) -> Tensor:
 
 
 CHECKS = {rule: Check(ours(rule), torchs(rule, foreach=False)) for rule in RULES} | {
+    # Both iterate in bfloat16, and each is about 1% from the exact iteration.
+    "Muon": Check(
+        Muon,
+        torch.optim.Muon,
+        tolerance=0.05,
+        order=2,
+        shapes=[(7, 143), (96, 40), (96, 40), (33, 33)],
+    ),
     # Not AdamW, whose step hardly depends on the gradient's scale.
     "Momentum, clipped": Check(
         ours("Momentum", max_grad_norm=MAX_NORM),

@@ -39,8 +39,9 @@ on_cuda=(--device cuda --out "$results")
 stage selftest 100 torchgd
 stage tests 270 pytest -v --tb short --continue-on-collection-errors -m 'cuda and not huge' \
     "${workers[@]}"
-stage step 395 benchmarks --seconds 0.4 "${on_cuda[@]}"
-stage precision 445 benchmarks.precision --seconds 0.4 "${on_cuda[@]}"
+stage step 380 benchmarks --seconds 0.4 "${on_cuda[@]}"
+stage precision 425 benchmarks.precision --seconds 0.4 "${on_cuda[@]}"
+stage muon 448 benchmarks.muon "${on_cuda[@]}"
 stage runtime 470 benchmarks.runtime "${on_cuda[@]}"
 cat "$results/stages.log"
 exit $status

@@ -18,6 +18,11 @@ def _gpt2(width: int, layers: int) -> Shapes:
     return [(50257, width), (1024, width), *layers * layer, *norm]
 
 
+def transformer_matrices(width: int, layers: int) -> Shapes:
+    """The weights of attention and of the feed-forward networks, without the embeddings."""
+    return [shape for shape in _gpt2(width, layers)[2:] if len(shape) == 2]
+
+
 _BUILT_IN: dict[str, Callable[[], Shapes]] = {
     "mnist_mlp": lambda: _linear(784, 128) + _linear(128, 10),
     "small_tensors": lambda: 250 * _linear(32, 36),

@@ -2,6 +2,7 @@
 
 python -m benchmarks            step() of every rule on five sets of shapes
 python -m benchmarks.precision  clipping and 16-bit modes: speed and memory
+python -m benchmarks.muon       Muon's step on a transformer's matrices
 python -m benchmarks.quality    16-bit modes: final loss over three seeds
 python -m benchmarks.training   whole training on MNIST
 python -m benchmarks.latency    fixed costs: tiny steps, the first step, many tensors and groups
@@ -16,5 +17,5 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
 
-# The examples are scripts, not a package, and their MNIST loader serves here too.
+# The examples are scripts, not a package, and their MNIST loader and GPT serve here too.
 sys.path.append(str(CHECKOUT / "examples"))

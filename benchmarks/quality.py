@@ -9,10 +9,10 @@ from statistics import mean
 from typing import NamedTuple
 
 import torch
+from language_model import GPT, Passages, python_help
 from torch import Tensor, nn
 
 from benchmarks.contenders import torchs
-from benchmarks.language_model import TinyTransformer, language_reference
 from benchmarks.learner import mlp, read_mnist
 from benchmarks.modes import MODES, Mode
 from benchmarks.report import Report, Row, argument_parser, progress
@@ -31,6 +31,14 @@ class Problem(NamedTuple):
     batch_size: int
     lr: float
     steps: int
+
+
+def tiny_transformer() -> GPT:
+    return GPT(width=48, depth=2, hidden=96, vocabulary=128)
+
+
+def language_reference() -> Passages:
+    return Passages.of(python_help(), held_out=500)
 
 
 def final_loss(problem: Problem, mode: Mode, seed: int, device: str) -> float:
@@ -75,7 +83,7 @@ def main() -> None:
             lambda: mlp(784, 128, 10), mnist[:4], batch_size=64, lr=1e-3, steps=1000
         ),
         "Two-layer transformer on Python's help topics": Problem(
-            TinyTransformer, language_reference(), batch_size=12, lr=3e-3, steps=400
+            tiny_transformer, language_reference(), batch_size=12, lr=3e-3, steps=400
         ),
     }
     report = Report("quality", args)

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 import torchgd
-from benchmarks import fit, latency, paths, precision, quality, runtime, step, training
+from benchmarks import fit, latency, muon, paths, precision, quality, runtime, step, training
 from benchmarks.bandwidth import QUEUED_STEPS, Streams, bytes_moved
 from benchmarks.contenders import ORACLE, OURS, RULES, contenders, ours, torchs
-from benchmarks.language_model import TinyTransformer, language_reference
 from benchmarks.modes import MODES
 from benchmarks.race import Race, Result
 from benchmarks.shapes import model_shapes
@@ -179,6 +178,14 @@ def test_a_trial_of_views_has_views_of_its_own_matrix():
     assert {p.stride() for p in trial.params} == {(3,)}
 
 
+def test_the_muon_benchmark_times_steps_that_agree(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["muon", "--quick", "--widths", "32", "--out", str(tmp_path)])
+    muon.main()
+    tables = json.loads((tmp_path / "muon-cpu.json").read_text(encoding="utf-8"))["tables"]
+    [[row]] = tables.values()
+    assert row["speed-up"] > 0 and row["updates differ by, %"] < 5
+
+
 def test_adam_moves_28_bytes_an_element():
     trial = Trial(torchs("Adam"), Workload.random([(10_000,)], "cpu"))
     assert bytes_moved(trial, gradient_reads=1) / 10_000 == pytest.approx(28, abs=0.01)
@@ -218,7 +225,8 @@ def test_measured_bytes_a_parameter(mode, held):
 
 
 def test_the_language_model_learns_in_bf16():
-    problem = quality.Problem(TinyTransformer, language_reference(), 8, lr=0.01, steps=30)
+    data = quality.language_reference()
+    problem = quality.Problem(quality.tiny_transformer, data, 8, lr=0.01, steps=30)
     # Guessing among the 128 bytes scores 4.85.
     assert quality.final_loss(problem, MODES["bf16"], seed=0, device="cpu") < 3.5
 

@@ -45,7 +45,7 @@ def look_ups(table: Tensor, count: int) -> Tensor:
 
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
-    report, rows = Report("sparse", args), []
+    report, rows, speed_ups = Report("sparse", args), [], []
     torch.manual_seed(0)
     torch.sparse.check_sparse_tensor_invariants.disable()
     table = torch.randn(10_000 if args.quick else 1_000_000, WIDTH, device=args.device)
@@ -66,9 +66,9 @@ def main() -> None:
                 tasks, args.device, 0 if args.quick else 1, rounds=3 if args.quick else STEPS_A_LIFE
             )
             speed_up = timings["torch"].median / timings["torchgd"].median
+            speed_ups.append(speed_up)
             rows.append({"rule": label, "rows": count, "speed-up": speed_up, **timings})
     report.add(f"A table of {len(table):,} rows of {WIDTH}", rows)
-    speed_ups = [row["speed-up"] for row in rows]
     report.add(
         "Speed-ups", [{"geometric mean": geometric_mean(speed_ups), "worst": min(speed_ups)}]
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgd.backends import memory
-from torchgd.compiler.stages import Pipeline, Sweep
+from torchgd.compiler.stages import Call, Pipeline, Sweep
 from torchgd.language.domains import ELEMENT
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Batch(ABC):
     """
 
     name: ClassVar[str]
+    cached_elements: ClassVar[int] = 0  # of parameters, that stay in a cache from sweep to sweep
     reads_addresses: ClassVar[bool] = False  # and so takes many tensors at the same time
 
     def __init__(
@@ -36,6 +37,13 @@ class Batch(ABC):
         self.slots, self.pipeline, self.numbers, self.shares = slots, pipeline, numbers, shares
         self.program, self.device = slots[0].program, slots[0].param.device
         self.moving = slots[0].moving if slots[0].sparse else None
+        # Each of `rounds` runs for all batches before the next. `last_sweeps` run back to back.
+        self.rounds, self.last_sweeps = pipeline.rounds, pipeline.writes
+        if pipeline.starts and any(slot.new for slot in slots):
+            self.last_sweeps = [*pipeline.starts, *self.last_sweeps]
+        if self.works_in_cache(pipeline, slots[0]):
+            reducing = [stage for stage in pipeline.rounds[-1] if isinstance(stage, Sweep)]
+            self.rounds, self.last_sweeps = [*self.rounds[:-1], []], reducing + self.last_sweeps
         self.indices = np.array([slot.index for slot in slots])
         self.has_written = np.zeros(1, np.int64)  # an array, so that machine code can set it
         # For each column of work, one flat tensor and where each parameter's part of it starts.
@@ -55,6 +63,14 @@ class Batch(ABC):
     def obstacle(cls, dtype: torch.dtype) -> str | None:
         """Why the backend cannot serve this dtype here, if it cannot."""
         return None
+
+    @classmethod
+    def works_in_cache(cls, pipeline: Pipeline, slot: "Slot") -> bool:
+        """Whether to take a few parameters through all their last sweeps before the next few."""
+        last = pipeline.rounds[-1]
+        # A call can fail, which must come before any write, and shards wait for each other.
+        waits = slot.is_sharded or any(isinstance(stage, Call) for stage in last)
+        return bool(cls.cached_elements and last) and not waits
 
     def is_current(self) -> bool:
         """Whether it can serve another step."""

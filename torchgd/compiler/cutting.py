@@ -53,14 +53,18 @@ class Cutter:
             for position, name in enumerate(names, schedule.span(round_).start):
                 if (term := program.totals.get(name)) is not None:
                     self._add_share(lower(term), position, round_)
-        stores = list(map(lower, program.stores))
-        self._place(stores, (last, 0))
+        stores, starts = list(map(lower, program.stores)), list(map(lower, program.starts))
+        for entry, value in program.shared:
+            column = self.pipeline.shared[entry.name] = self._add_work(torch.float64, 0)
+            stores.append(Value("store", value.dtype, lower(value), detail=column, domain=TENSOR))
+        self._place([*stores, *starts], (last, 0))
         for task in reversed(self._tasks.values()):
             self._place([task.effect], task.turn)
         self.pipeline.rounds = [self._stages(round_) for round_ in range(last + 1)]
 
         # From fine to coarse, since a finer value may read coarser state but not the reverse.
         skip = None if program.skip.op == "constant" else lower(program.skip)
+        self.pipeline.starts = [Sweep(ELEMENT, starts, skip=skip)] if starts else []
         for axes in (ELEMENT, LEADING | ROWS, LEADING | COLUMNS):
             if effects := [store for store in stores if store.axes == axes]:
                 self.pipeline.writes.append(Sweep(axes, effects, skip=skip))

@@ -37,6 +37,7 @@ class Program:
 
     entries    the parameter's state, in the order of the table's columns after PARAM
     stores     what the step writes through those columns, unless `skip`
+    starts     what it writes only when state is new
     totals     by name, what this parameter adds to each total
     shared     the whole optimizer's state, each entry with its new value
     reports    what the optimizer can be asked about the step
@@ -52,7 +53,6 @@ class Program:
     ) -> None:
         self.rule, self.formats = rule, formats
         self.entries: list[Entry] = []
-        self.stores: list[Value] = []
         self.shared_options: dict[str, int] = {}  # inputs, each with its place among the numbers
         self._real = codecs.arithmetic_dtype(formats.param)
         self._places: dict[str | None, tuple[codecs.Codec, list[int]]] = {}
@@ -87,38 +87,46 @@ class Program:
         p = cast(wrappers.wrap(step)(p, g, state, group), self._real)
         self._own = [entry.name for entry in self.entries if entry.name in state._entries]
 
-        results = {None: p} | {
-            name: state._values[name] for name in state._entries if name in state._changed
+        self._has_starts = bool(state._starts)
+        changed = {name: state._values[name] for name in state._entries if name in state._changed}
+        only_started = {
+            name
+            for name, value in state._starts.items()
+            if changed[name] is value and value.axes == ELEMENT
         }
-        added = {name: term for name, term in notes.totals.items() if term is not None}
-        values = list(map(Rewriter(self._narrow_is_new), [*results.values(), *added.values()]))
-        values = with_reciprocals(values)
-        results = dict(zip(results, values, strict=False))
-        added = dict(zip(added, values[len(results) :], strict=True))
+        results, terms = self._rewrite({None: p} | changed, notes.totals)
 
         self.skip, self.reports = step.skip, step.reports | {"step_skipped": step.skip}
         self.shared = []
         for entry in (entry for entry in state._entries.values() if entry.domain == STEP):
             old = step.input(entry.name)
             self.shared.append((entry, where(step.skip, old, results.pop(entry.name, old))))
-        noise = codecs.rounding_noise(
-            count, Value("field", torch.int32, detail=SEED, domain=TENSOR)
-        )
+        seed = Value("field", torch.int32, detail=SEED, domain=TENSOR)
+        noise, stores, starts = codecs.rounding_noise(count, seed), list[Value](), list[Value]()
         for name, value in results.items():
             codec, columns = self._places[name]
-            for column, part in zip(columns, codec.encode(value, noise), strict=True):
-                self._store(column, part)
-        graph = walk([*self.stores, *added.values()])
+            parts = map(self._store, columns, codec.encode(value, noise))
+            (starts if name in only_started else stores).extend(parts)
+        graph = walk([*stores, *starts, *terms.values()])
         if self.rule.counts_steps or any(value.op == "counter" for value in graph):
             self.entries.append(Entry("step", formats.counter, TENSOR))
-            self._store(self.width - 1, cast(count, formats.counter))
+            stores.append(self._store(self.width - 1, cast(count, formats.counter)))
         if len(self.entries) > MOST_ENTRIES:
             raise RuleError(f"{self.rule.name} has more than {MOST_ENTRIES} entries of state")
 
         bind = Rewriter(self._bind)
-        self.stores = list(map(bind, self.stores))
-        self.totals = dict.fromkeys(notes.totals) | {
-            name: bind(term) for name, term in added.items()
+        self.stores, self.starts = list(map(bind, stores)), list(map(bind, starts))
+        self.totals = dict.fromkeys(notes.totals) | {name: bind(x) for name, x in terms.items()}
+
+    def _rewrite(
+        self, results: dict[Any, Value], totals: dict[str, Value | None]
+    ) -> tuple[dict[Any, Value], dict[str, Value]]:
+        """Rewrite what the rule computed, before the codecs add their own arithmetic."""
+        terms = {name: term for name, term in totals.items() if term is not None}
+        values = list(map(Rewriter(self._narrow_is_new), [*results.values(), *terms.values()]))
+        rewritten = iter(with_reciprocals(values))
+        return {name: next(rewritten) for name in results}, {
+            name: next(rewritten) for name in terms
         }
 
     def _read(self, entry: Entry) -> Value:
@@ -157,12 +165,10 @@ class Program:
     def _load(self, column: int, dtype: torch.dtype, domain: int = ELEMENT) -> Value:
         return Value("load", dtype, detail=column, domain=domain, real=self._real)
 
-    def _store(self, column: int, value: Value) -> None:
+    def _store(self, column: int, value: Value) -> Value:
         if not value.axes and self.skip.op != "constant":  # no sweep's test of `skip` covers it
             value = where(self.skip, self._load(column, value.dtype, TENSOR), value)
-        self.stores.append(
-            Value("store", value.dtype, value, detail=column, domain=value.domain | TENSOR)
-        )
+        return Value("store", value.dtype, value, detail=column, domain=value.domain | TENSOR)
 
     def _bind(self, value: Value) -> Value:
         """Fill in what was not known while the rule ran."""
@@ -191,7 +197,7 @@ class Program:
     def _describe(self) -> None:
         """Note what the graph asks of a parameter."""
         terms = [term for term in self.totals.values() if term is not None]
-        graph = list(walk([*self.stores, *terms]))
+        graph = list(walk([*self.stores, *self.starts, *terms]))
         ops = {value.op for value in graph}
         partial_axes = {value.axes for value in graph} - {0, ELEMENT}
         self.reads_new = any(value.op == "field" and value.detail == NEW for value in graph)
@@ -201,4 +207,4 @@ class Program:
         self.needs_whole = bool(ops & {"sum", "amax", "matrix"}) or self.has_axes
         self.needs_shape = self.needs_whole or self.shape_reads.is_read
         loaded = {value.detail for value in walk(terms) if value.op == "load" and value.axes}
-        self.is_elementwise = not self.needs_whole and loaded <= {GRAD}
+        self.is_elementwise = not (self.needs_whole or self._has_starts) and loaded <= {GRAD}

@@ -19,7 +19,7 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, programs: Iterable[Program]) -> "Schedule":
         programs = list(programs)
-        results = [v for p in programs for v in (*p.stores, p.skip)]
+        results = [v for p in programs for v in (*p.stores, *p.starts, p.skip)]
         results += [value for p in programs for _, value in p.shared]
         needed = read_by(results)
         for report in (report for p in programs for report in p.reports.values()):

@@ -119,6 +119,8 @@ class Pipeline:
     width: int
     rounds: list[list[Stage]] = field(default_factory=list)
     writes: list[Sweep] = field(default_factory=list)
+    starts: list[Sweep] = field(default_factory=list)  # come first when state is new
+    shared: dict[str, int] = field(default_factory=dict)  # the column of each one's new value
     # By column:
     work: dict[int, Work] = field(default_factory=dict)
     sizes: dict[int, Which] = field(default_factory=dict)
@@ -127,7 +129,11 @@ class Pipeline:
     @property
     def sweeps(self) -> list[Sweep]:
         stages = (stage for stages in self.rounds for stage in stages)
-        return [*(stage for stage in stages if isinstance(stage, Sweep)), *self.writes]
+        return [
+            *(stage for stage in stages if isinstance(stage, Sweep)),
+            *self.starts,
+            *self.writes,
+        ]
 
     def add_column(self) -> int:
         self.width += 1

@@ -53,6 +53,7 @@ class State:
     _entries: dict[str, Entry]
     _values: dict[str, Value]
     _changed: set[str]
+    _starts: dict[str, Value]  # of entries that start at a value which only the step knows
     _first_reads: dict[str, Value]  # of entries that nothing declared
     _probed: set[str]  # first read by a call, such as hasattr
     _read_twice: set[str]  # of those, before any assignment
@@ -70,7 +71,7 @@ class State:
     ) -> None:
         vars(self).update(_read=read, _share=share, _dtypes=dtypes)
         vars(self).update(_given={"step": step, "is_new": is_new()})
-        vars(self).update(_entries={}, _values={}, _changed=set())
+        vars(self).update(_entries={}, _values={}, _changed=set(), _starts={})
         vars(self).update(_first_reads={}, _probed=set(), _read_twice=set())
 
     def buffer(
@@ -171,6 +172,7 @@ class State:
         self._values[name] = held = self._read(self._entries[name])
         if not isinstance(start, str) and not _is_fill(start):
             setattr(self, name, apply("where", is_new(name), start, held))
+            self._starts[name] = self._values[name]
         return self._values[name]
 
 

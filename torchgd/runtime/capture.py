@@ -7,7 +7,7 @@ from torchgd.runtime.plan import Gathered, Plan
 
 
 def check(plan: Plan, step: Gathered) -> None:
-    for batch in plan.batches:
+    for batch in step.batching.batches:
         if batch.device.type != "cuda":
             raise RuntimeError(
                 f"{batch.slots[0].name} is on {batch.device}, so a CUDA graph would not step it"
@@ -22,7 +22,9 @@ def check(plan: Plan, step: Gathered) -> None:
             "a captured step cannot create optimizer state, which every replay would reset; "
             "take one ordinary step first"
         )
-    if torch.__version__ < "2.11" and any(batch.name == "triton" for batch in plan.batches):
+    if torch.__version__ < "2.11" and any(
+        batch.name == "triton" for batch in step.batching.batches
+    ):
         raise RuntimeError(
             "capturing the kernels needs torch 2.11, which can pin memory during a capture; "
             "upgrade, or pass fused=False"

@@ -53,7 +53,7 @@ class Engine:
             try:
                 self._run(plan, step, states, inputs)
             finally:
-                for batch in plan.batches:
+                for batch in step.batching.batches:
                     batch.end()
             self.plan = plan
 
@@ -117,7 +117,7 @@ class Engine:
         return Plan(groups, self.tracers, setting, typical, figures, communicates)
 
     def _run(self, plan: Plan, step: Gathered, states: States, inputs: dict[str, Any]) -> None:
-        figures, batches, shared = plan.figures, plan.batches, plan.shared
+        figures, batches, shared = plan.figures, step.batching.batches, plan.shared
         self._figures, self._reports = figures, plan.reports
         if figures.schedule.size:
             figures.begin(inputs | shared.read() if shared else inputs)
@@ -126,33 +126,32 @@ class Engine:
 
         for round_ in range(len(figures.schedule.rounds) + 1):
             for batch in batches:
-                for stage in batch.pipeline.rounds[round_]:
+                for stage in batch.rounds[round_]:
                     if isinstance(stage, Sweep):
                         batch.run(stage, figures.on(batch.device))
                     elif isinstance(stage, Call):
                         matrices.call(stage, batch)
                     else:
                         sharding.combine(batch.work[stage.column], *stage[1:], batch.slots[0].param)
-            if round_ < len(figures.schedule.rounds) and not plan.is_alone:
+            if round_ < len(figures.schedule.rounds) and not step.batching.is_alone:
                 figures.add_up(round_, batches, plan.spreads)
 
         # Only a step that would create state waits for the verdict.
         if (step.drafts or (shared and shared.is_new)) and self.report("step_skipped"):
             return
-        moved = shared.updated(None if plan.communicates else batches) if shared else {}
-        torch.autograd.graph.increment_version(plan.stepped)
+        torch.autograd.graph.increment_version(step.batching.params)
         if step.drafts:
             self._write_with_drafts(plan, step, states)
         else:
-            self._write(plan)
+            self._write(plan, step)
         if shared:
-            shared.write(moved)
+            shared.update(batches, always=plan.communicates)
         plan.finish(step)
 
     @staticmethod
-    def _write(plan: Plan) -> None:
-        for batch in plan.batches:
-            for sweep in batch.pipeline.writes:
+    def _write(plan: Plan, step: Gathered) -> None:
+        for batch in step.batching.batches:
+            for sweep in batch.last_sweeps:
                 batch.run(sweep, plan.figures.on(batch.device))
 
     def _write_with_drafts(self, plan: Plan, step: Gathered, states: States) -> None:
@@ -161,9 +160,9 @@ class Engine:
         try:
             for param, draft in step.drafts.items():
                 states.setdefault(param, {}).update(draft)
-            self._write(plan)
+            self._write(plan, step)
         except BaseException:
-            unwritten = (batch for batch in plan.batches if not batch.has_written[0])
+            unwritten = (batch for batch in step.batching.batches if not batch.has_written[0])
             for param in (
                 s.param for batch in unwritten for s in batch.slots if s.param in step.drafts
             ):

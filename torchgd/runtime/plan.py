@@ -1,11 +1,11 @@
-"""Which parameters go together. A plan grows as gradients appear, and checks them on every step."""
+"""The parameters that have passed the checks. A plan grows as gradients appear."""
 
 import ctypes
-from collections import ChainMap, defaultdict, deque
-from operator import attrgetter, methodcaller
+from collections import ChainMap
+from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,25 +16,26 @@ from torchgd.compiler.columns import PARAM
 from torchgd.compiler.program import Program
 from torchgd.compiler.tracers import Tracers
 from torchgd.compiler.wrappers import Setting
-from torchgd.runtime import matrices, sharding
+from torchgd.runtime import sharding
+from torchgd.runtime.batching import Batching, Footprint
 from torchgd.runtime.figures import Figures
-from torchgd.runtime.ledger import GRADS_MOVED, OTHER_ROWS, WRITTEN_MOVED, Ledger
+from torchgd.runtime.ledger import OTHER_ROWS, WRITTEN_MOVED, Ledger
 from torchgd.runtime.numbers import Numbers
-from torchgd.runtime.overlaps import Regions
 from torchgd.runtime.shared import SharedState
 from torchgd.runtime.slot import Groups, Slot, parameters
 
-NO_ROWS = np.zeros(0, np.int64)
+Drafts = dict[Tensor, dict[str, Any]]
 
-grad_of, is_current = attrgetter("grad"), methodcaller("is_current")
+grad_of = attrgetter("grad")
 
 
 class Gathered(NamedTuple):
     """What one step reads and writes. It lives no longer than the step."""
 
+    batching: Batching
     grads: list[Any]  # None where a parameter has none
     states: States  # with the drafts in place
-    drafts: dict[Tensor, dict[str, Any]]  # the states that the step creates or converts
+    drafts: Drafts  # the states that the step creates or converts
     held: list[Any]
 
 
@@ -65,15 +66,9 @@ class Plan:
         for program, group in typical:
             self._numbers.place(program.reads, group)
         self._slots: dict[int, Slot] = {}
-        self.batches: list[Batch] = []
-        self.stepped: list[Tensor] = []
         self.served: dict[int, tuple[Slot, str]] = {}  # by index, with the backend that last ran
-        self.is_alone = False  # whether one batch's shares are the totals
-        self._is_batched = self._are_batches_new = False
-        self._overlapping: set[int] = set()
-        self._written = Regions(NO_ROWS, NO_ROWS)
-        self._known_safe = deque[bytes](maxlen=4)  # allocators cycle through a few addresses
-        self._read_by_kernels = self._grad_sizes = NO_ROWS
+        self.batches: list[Batch] = []  # of the last step
+        self._batching: Batching | None = None  # None once a slot has changed
 
     def gather(self, groups: Groups, states: States) -> Gathered | None:
         """Check everything that the step will touch. None if it needs a new plan."""
@@ -86,151 +81,81 @@ class Plan:
             if grads[i] is not None and sharding.is_sharded(self._params[i]):
                 grads[i] = sharding.local_gradient(self._places[i][0], self._params[i], grads[i])
 
-        step = Gathered(grads, states, {}, [])
-        news, suspects = self._ledger.scan(grads, states, step.held)
-        if suspects:
-            if not self._inspect(suspects, step):
-                return None
-            if len(self._read_by_kernels):
-                news |= GRADS_MOVED
-            if step.drafts:
-                step = step._replace(states=ChainMap[Tensor, Any](step.drafts, states))  # type: ignore[arg-type]
-        if news & (OTHER_ROWS | WRITTEN_MOVED) or not self._can_keep_batches():
-            self._settle(step.states, keep=not news & OTHER_ROWS)
-            news |= GRADS_MOVED
-        if news:
-            self._point_at(grads)
-        return step
+        held, drafts = list[Any](), dict[Tensor, dict[str, Any]]()
+        news, suspects = self._ledger.scan(grads, states, held)
+        if suspects and not self._inspect(suspects, grads, states, drafts):
+            return None
+        if drafts:
+            states = ChainMap[Tensor, Any](drafts, states)  # type: ignore[arg-type]
+        batching = self._batching
+        if batching is None or news & (OTHER_ROWS | WRITTEN_MOVED) or not batching.is_current():
+            batching, news = self._settle(None if news & OTHER_ROWS else batching, states), True
+        if news or (suspects and batching.reads_gradients):
+            batching.point_at(self._ledger, grads)
+        return Gathered(batching, grads, states, drafts, held)
 
     def finish(self, step: Gathered) -> None:
         """Note that the batches have run."""
-        if self._are_batches_new:
-            self._are_batches_new = False
-            for batch in self.batches:
-                for slot in batch.slots:
-                    self._is_batched &= not (slot.new and slot.program.reads_new)
-                    slot.new, self.served[slot.index] = 0, (slot, batch.name)
+        if self.batches is step.batching.batches:
+            return
+        self.batches = step.batching.batches
+        for batch in self.batches:
+            for slot in batch.slots:
+                if slot.new and slot.program.reads_new:
+                    self._batching = None
+                slot.new, self.served[slot.index] = 0, (slot, batch.name)
 
-    @property
-    def _keeps_derivatives(self) -> bool:
-        return self._tracers.keep_derivatives
-
-    def _inspect(self, suspects: dict[int, bool], step: Gathered) -> bool:
-        grads, passed = step.grads, {}
+    def _inspect(
+        self, suspects: dict[int, bool], grads: list[Any], states: States, drafts: Drafts
+    ) -> bool:
+        passed = {}
         for index, is_in_doubt in suspects.items():
-            grad, param = grads[index], self._params[index]
-            is_in_doubt = is_in_doubt or (grad.dtype, grad.layout) != self._slots[index].grad_kind
-            if not is_in_doubt and self._slots[index].moving:
-                is_in_doubt = not self._slots[index].keeps_moving(step.states)
-            if is_in_doubt and not self._admit(index, step):
-                return False
-            grads[index] = self._slots[index].gradient(grad)
+            param = self._params[index]
+            if is_in_doubt or not self._slots[index].still_fits(grads[index], states):
+                is_in_doubt, state = True, drafts.get(param) or states.get(param, {})
+                if not self._admit(index, state, drafts):
+                    return False
+            grads[index] = self._slots[index].gradient(grads[index])
             self._ledger.enter_gradient(index, grads[index])
             if is_in_doubt or memory.is_plain(grads[index]):
                 passed[index] = param
         if passed:
-            states = {p: step.drafts.get(p) or step.states.get(p) for p in passed.values()}
-            self._ledger.record(list(passed), grads, states)
-        return self._is_batched or self._numbers.refresh()
+            checked = {p: drafts.get(p) or states.get(p) for p in passed.values()}
+            self._ledger.record(list(passed), grads, checked)
+        return self._batching is not None or self._numbers.refresh()
 
-    def _admit(self, index: int, step: Gathered) -> bool:
-        param = self._params[index]
-        state = step.drafts.get(param) or step.states.get(param, {})
-        tracer = self._tracers.of(self._places[index][1])
-        slot = Slot(index, self._places[index], state, tracer, self.setting)
-        if slot.program.totals.keys() - self._totals or sharding.is_sharded(param) != (
-            index in self._sharded
-        ):
+    def _admit(self, index: int, state: Mapping[str, Any], drafts: Drafts) -> bool:
+        _, group, param = place = self._places[index]
+        slot = Slot(index, place, state, self._tracers.of(group), self.setting)
+        is_as_planned = sharding.is_sharded(param) == (index in self._sharded)
+        if not (is_as_planned and slot.program.totals.keys() <= self._totals):
             return False
         with torch.inference_mode(False), torch.no_grad():
             if changes := slot.complete(state):
-                state = step.drafts[param] = {**state, **changes}
-        names: tuple[Any, ...] = tuple(entry.name for entry in slot.program.entries)
-        written = [param, *(state[name] for name in names)]
-        names = tuple(
-            None if column in slot.moving else n for column, n in enumerate(names, PARAM + 1)
-        )
+                state = drafts[param] = {**state, **changes}
+        entries = list(enumerate(slot.program.entries, PARAM + 1))
+        names = tuple(None if column in slot.moving else entry.name for column, entry in entries)
+        written = [param, *(state[entry.name] for _, entry in entries)]
         self._ledger.enter(index, names, list(map(sharding.local, written)))
-        slot.offset = self._numbers.place(slot.program.reads, slot.group)
-        self._slots[index], self._is_batched = slot, False
+        slot.offset = self._numbers.place(slot.program.reads, group)
+        self._slots[index], self._batching = slot, None
         return True
 
-    def _can_keep_batches(self) -> bool:
-        if not self._is_batched or memory.is_capturing():
-            return False
-        return all(map(is_current, self.batches))
-
-    def _settle(self, states: States, keep: bool) -> None:
-        """Find what the step writes, and which parameters must take turns at it."""
-        active = self._ledger.has_grad.nonzero()[0]
-        addresses, extents = (
-            cells.take(active, 0)[:, 1:] for cells in (self._ledger.addresses, self._ledger.extents)
-        )
-        self._written = Regions(addresses.ravel(), extents.ravel())
-        self._known_safe.clear()
-        slots, width = [self._slots[i] for i in active.tolist()], addresses.shape[1]
-        shared = self._written.overlapping(
-            lambda at: slots[at // width].tensor(PARAM + at % width, states)
-        )
-        overlapping = {slots[position // width].index for position in shared}
-        if not (keep and self._can_keep_batches() and overlapping == self._overlapping):
-            self._overlapping = overlapping
-            with torch.inference_mode(False):
-                self._make_batches(slots)
-
-    def _make_batches(self, slots: list[Slot]) -> None:
-        together = defaultdict[Any, list[Slot]](list)
-        for slot in slots:
-            # Overlapping parameters step one after another, as in torch.optim.
-            together[
-                ("eager", slot.index) if slot.index in self._overlapping else slot.batch_key
-            ].append(slot)
-        figures = self.figures
-        self.is_alone = len(together) == 1 and not (self.communicates or self._keeps_derivatives)
-        self.batches = []
-        for (backend, *_), members in sorted(
-            together.items(), key=lambda item: item[0][0] == "eager"
+    def _settle(self, batching: Batching | None, states: States) -> Batching:
+        """Batches for the tensors as they now lie. `batching` is for the same slots, if given."""
+        slots = [self._slots[i] for i in self._ledger.has_grad.nonzero()[0].tolist()]
+        footprint = Footprint(slots, self._ledger, states)
+        if (
+            batching
+            and batching.is_current()
+            and footprint.overlapping == batching.footprint.overlapping
         ):
-            program, device = members[0].program, memory.home(members[0].param.device)
-            if program.has_axes:
-                members.sort(key=matrices.stack_of)
-            self.is_alone &= device == figures.device
-            shares = figures.vector
-            if figures.schedule.rounds:
-                shares = (
-                    shares.zero_() if self.is_alone else torch.zeros_like(shares, device=device)
-                )
-            pipeline = self._tracers.of(members[0].group).pipeline(program, figures.schedule)
-            self.batches.append(backends.load(backend)(members, pipeline, self._numbers, shares))
-        self.stepped = [slot.param for slot in slots]
-        read = [
-            slot
-            for batch in self.batches
-            if batch.reads_addresses
-            for slot in batch.slots
-            if not slot.sparse
-        ]
-        self._read_by_kernels = np.array([slot.index for slot in read], np.int64)
-        self._grad_sizes = np.array(
-            [s.count * s.program.formats.grad.itemsize for s in read], np.int64
-        )
-        self._is_batched = self._are_batches_new = True
-
-    def _point_at(self, grads: list[Any]) -> None:
-        addresses = self._ledger.addresses
-        grad_addresses = addresses[:, 0][self._read_by_kernels]
-        if (key := grad_addresses.tobytes()) not in self._known_safe:
-            clashes = self._read_by_kernels[
-                self._written.touched_by(grad_addresses, self._grad_sizes)
-            ]
-            # A gradient that lies in memory being written is read from a copy, so nothing races.
-            for index in clashes.tolist():
-                grads[index] = self._slots[index].layout.copy_of(grads[index])
-                self._ledger.enter_gradient(index, grads[index])
-            if not len(clashes):
-                self._known_safe.append(key)
-        for batch in self.batches:
-            batch.point_at(addresses)
+            batching.footprint = footprint
+            return batching
+        adds_up = self.communicates or self._tracers.keep_derivatives
+        with torch.inference_mode(False):
+            self._batching = Batching(slots, footprint, self._numbers, self.figures, adds_up)
+        return self._batching
 
 
 def _members(groups: Groups) -> tuple[tuple[Any, ...], bytes]:

@@ -61,23 +61,31 @@ class SharedState:
             values[name] = value
         return values
 
-    def updated(self, batches: list[Batch] | None) -> dict[str, Tensor]:
-        """The new values for the rules that these batches follow, or without any list for all."""
-        stepped = {id(batch.program.rule) for batch in batches or ()}
-        values = {
-            name: self._figures.evaluate(code)
-            for name, code in self._code.items()
-            if code and (batches is None or id(self._entries[name][1].rule) in stepped)
-        }
-        return {name: moved(value.detach(), self._figures.device) for name, value in values.items()}
+    def update(self, batches: list[Batch], always: bool) -> None:
+        """Move the state of the rules that these batches follow or, with `always`, of all."""
+        stepped = {id(batch.program.rule) for batch in batches}
+        # A kernel has worked the values out already, as torch's operations would do slowly.
+        kernels = [batch for batch in batches if batch.reads_addresses]
+        for name, (_, program, _, _) in self._entries.items():
+            if batch := next(
+                (
+                    b
+                    for b in kernels
+                    if b.program.reads == program.reads and name in b.pipeline.shared
+                ),
+                None,
+            ):
+                self._write(name, batch.work[batch.pipeline.shared[name]][0])
+            elif (code := self._code[name]) and (always or id(program.rule) in stepped):
+                self._write(name, self._figures.evaluate(code).detach())
 
-    def write(self, values: dict[str, Tensor]) -> None:
-        for name, value in values.items():
-            if self._is_in_place(name):
-                self._homes[name][name].copy_(value)
-            else:
-                with torch.inference_mode(False):
-                    self._homes[name][name] = value.clone()
+    def _write(self, name: str, value: Tensor) -> None:
+        value = moved(value, self._figures.device)
+        if self._is_in_place(name):
+            self._homes[name][name].copy_(value)
+        else:
+            with torch.inference_mode(False):
+                self._homes[name][name] = value.clone()
 
     def _is_in_place(self, name: str) -> bool:
         held = self._homes[name].get(name)

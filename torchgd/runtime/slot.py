@@ -46,7 +46,8 @@ class Slot:
         param, grad = self.param, self.param.grad
         like = param if grad is None else grad
         self.grad_kind = like.dtype, like.layout
-        self._rule, self.whole_shape = tracer.rule, tuple(param.shape)
+        self.tracer, self._rule, self.whole_shape = tracer, tracer.rule, tuple(param.shape)
+        self.is_sharded = sharding.is_sharded(param)
         self.differentiable = bool(self._rule.defaults.get("differentiable"))
         self._check_kinds()
         is_sparse = like.layout != torch.strided or param.is_sparse
@@ -147,11 +148,13 @@ class Slot:
             return grad.resolve_conj().resolve_neg()
         return grad if self.layout.holds(grad) else self.layout.copy_of(grad)
 
-    def keeps_moving(self, states: Mapping[Tensor, Any]) -> bool:
-        """Whether its sparse state, which the ledger cannot describe, is still as it was."""
-        state, param = states.get(self.param, {}), self.param
+    def still_fits(self, grad: Tensor, states: Mapping[Tensor, Any]) -> bool:
+        """Whether the kind of gradient and any sparse state are as they were."""
+        param = self.param
         for entry in (self.program.entries[c - PARAM - 1] for c in self.moving if c != PARAM):
-            if not (isinstance(held := state.get(entry.name), Tensor) and held.is_sparse):
+            if not (
+                isinstance(held := states.get(param, {}).get(entry.name), Tensor) and held.is_sparse
+            ):
                 return False
             if (held.shape, held.dtype, held.device) != (
                 param.shape,
@@ -159,7 +162,7 @@ class Slot:
                 param.device,
             ):
                 return False
-        return True
+        return (grad.dtype, grad.layout) == self.grad_kind
 
     def _sparse_gradient(self, grad: Tensor) -> Tensor:
         self._check_layout()

@@ -20,7 +20,7 @@ from torchgd.backends.tiling import FIRST_TILE, LENGTH, OUTPUTS, TileSizes, Tili
 from torchgd.compiler.code import select
 from torchgd.compiler.stages import Sweep
 
-TILES = TileSizes(elements=1 << 14, span=128, width=512, sparse=128)
+TILES = TileSizes(elements=1 << 14, span=64, width=2048, sparse=128)
 ELEMENTS_PER_THREAD = 1 << 14  # below this, a thread costs more than it saves
 BITES_PER_THREAD = 16  # each bite costs an atomic operation, which stalls the stream of stores
 MOST_THREADS = 1024
@@ -28,6 +28,7 @@ MOST_THREADS = 1024
 
 class NumbaBatch(TableBatch):
     name = "numba"
+    cached_elements = 1 << 20
 
     @classmethod
     def obstacle(cls, dtype: torch.dtype) -> str | None:

@@ -56,20 +56,21 @@ def lower(code: Code, form: Callable[..., None]) -> Any:
 
 def gather(target: Any, source: Any, start: int, stop: int, period: int, stride: int) -> None:
     """Lay out, for a range of elements, the values of an array that lacks one of their axes."""
-    done = 0
-    while start + done < stop:
-        outer, within = divmod(start + done, period)
+    outer, within = divmod(start, period)
+    done, run = 0, period if stride == 1 else stride
+    offset = within % run
+    while done < stop - start:  # with no division, since a filter's runs are three elements long
+        count = min(run - offset, stop - start - done)
         if stride == 1:
-            count = min(period - within, stop - start - done)
             value = source[outer]
             for i in range(done, done + count):
                 target[i] = value
         else:
-            within %= stride
-            count = min(stride - within, stop - start - done)
             for i in range(count):
-                target[done + i] = source[outer * stride + within + i]
-        done += count
+                target[done + i] = source[outer * stride + offset + i]
+        done, within, offset = done + count, within + count, 0
+        if within == period:
+            outer, within = outer + 1, 0
 
 
 class Emitter:

@@ -19,7 +19,7 @@ HELD, HELD_COUNT, INDICES, COUNT, VALUES, ROW_SIZE, DIMS, SIZES = range(8)
 BUCKETS, BITS, PAIRS, FIRSTS, SUMS, FOUND, JOB_SIZE = range(8, 15)
 OUT_OF_RANGE, HELD_TWICE = -1, -2
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 REAL: Any = None  # each compiled copy has a type of its own
 ITEMSIZE = 0
 
@@ -46,7 +46,7 @@ def group(address: int) -> None:
                 job[FOUND] = OUT_OF_RANGE
                 return
             key = key * extent + index
-        bucket = np.int64(np.uint64(key) * GOLDEN >> np.uint64(64 - bits))
+        bucket = (key * GOLDEN >> (64 - bits)) & ((1 << bits) - 1)
         while buckets[bucket] >= 0 and pairs[2 * buckets[bucket]] != key:
             bucket = (bucket + 1) & ((1 << bits) - 1)
         row, source = buckets[bucket], zeros if is_held else job[VALUES] + place * size * ITEMSIZE

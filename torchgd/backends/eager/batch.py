@@ -42,7 +42,11 @@ class EagerBatch(Batch):
             prepare = sweep.code.prepare
             scalars = Scalars(prepare, partial(self._input, figures))
             kept = [scalars[i.args[0]] for i in select(prepare, "keep")]
-            stores = {i.detail: scalars[i.args[0]] for i in select(prepare, "store")}
+            stores = {
+                i.detail: scalars[i.args[0]]
+                for i in select(prepare, "store")
+                if i.detail in self.tensors
+            }
             skip = None if sweep.skip is None else kept[0] != 0
             if skip is not None and (skip.is_cpu or self.slots[0].sparse):
                 if skip.item():

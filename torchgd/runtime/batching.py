@@ -1,0 +1,117 @@
+"""The batches for the parameters that have a gradient, and the addresses in their tables."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchgd import backends
+from torchgd.backends import memory
+from torchgd.backends.batch import Batch, States
+from torchgd.compiler.columns import PARAM
+from torchgd.compiler.stages import Pipeline
+from torchgd.runtime import matrices
+from torchgd.runtime.figures import Figures
+from torchgd.runtime.ledger import Ledger
+from torchgd.runtime.numbers import Numbers
+from torchgd.runtime.overlaps import Regions
+from torchgd.runtime.slot import Slot
+
+is_current = methodcaller("is_current")
+
+
+class Footprint:
+    """The memory that a step of some slots writes, and those of them that share any."""
+
+    def __init__(self, slots: list[Slot], ledger: Ledger, states: States) -> None:
+        indices = [slot.index for slot in slots]
+        addresses, extents = ledger.addresses[indices, 1:], ledger.extents[indices, 1:]
+        self.regions, width = Regions(addresses.ravel(), extents.ravel()), addresses.shape[1]
+        shared = self.regions.overlapping(
+            lambda at: slots[at // width].tensor(PARAM + at % width, states)
+        )
+        self.overlapping = {indices[position // width] for position in shared}
+        self.safe_gradients = deque[bytes](maxlen=4)  # allocators cycle through a few addresses
+
+
+class Batching:
+    """It lasts while the same slots have a gradient."""
+
+    def __init__(
+        self,
+        slots: list[Slot],
+        footprint: Footprint,
+        numbers: Numbers,
+        figures: Figures,
+        adds_up: bool,
+    ) -> None:
+        """`adds_up` says that even a single batch's shares are not yet the totals."""
+        self.slots, self.footprint = slots, footprint
+        self.params = [slot.param for slot in slots]
+        parts = list(_partition(slots, footprint.overlapping, figures))
+        homes = [memory.home(members[0].param.device) for _, members, _ in parts]
+        self.is_alone = homes == [figures.device] and not adds_up
+        self.batches: list[Batch] = []
+        for (backend, members, pipeline), home in zip(parts, homes, strict=True):
+            shares = figures.vector
+            if figures.schedule.rounds:
+                shares = shares.zero_() if self.is_alone else torch.zeros_like(shares, device=home)
+            self.batches.append(backend(members, pipeline, numbers, shares))
+
+        kernels = (batch for batch in self.batches if batch.reads_addresses)
+        self._read = read = [slot for batch in kernels for slot in batch.slots if not slot.sparse]
+        self._indices = np.array([slot.index for slot in read], np.int64)
+        self._sizes = np.array([s.count * s.program.formats.grad.itemsize for s in read], np.int64)
+        self.reads_gradients = bool(read)  # through the ledger's addresses
+
+    def is_current(self) -> bool:
+        # A captured graph gets tables of its own, which later steps cannot change.
+        return not memory.is_capturing() and all(map(is_current, self.batches))
+
+    def point_at(self, ledger: Ledger, grads: list[Any]) -> None:
+        addresses = ledger.addresses[:, 0][self._indices]
+        if (key := addresses.tobytes()) not in self.footprint.safe_gradients:
+            [clashes] = self.footprint.regions.touched_by(addresses, self._sizes).nonzero()
+            # A gradient that lies in memory being written is read from a copy, so nothing races.
+            for slot in (self._read[position] for position in clashes):
+                grads[slot.index] = slot.layout.copy_of(grads[slot.index])
+                ledger.enter_gradient(slot.index, grads[slot.index])
+            if not len(clashes):
+                self.footprint.safe_gradients.append(key)
+        for batch in self.batches:
+            batch.point_at(ledger.addresses)
+
+
+def _partition(
+    slots: list[Slot], overlapping: set[int], figures: Figures
+) -> Iterator[tuple[type[Batch], list[Slot], Pipeline]]:
+    together = defaultdict[Any, list[Slot]](list)
+    for slot in slots:
+        # Overlapping parameters step one after another, as in torch.optim.
+        together[("eager", slot.index) if slot.index in overlapping else slot.batch_key].append(
+            slot
+        )
+    # Kernels come first: they have been promised that no gradient changes under them.
+    for (name, *_), members in sorted(together.items(), key=lambda item: item[0][0] == "eager"):
+        backend, first = backends.load(name), members[0]
+        pipeline = first.tracer.pipeline(first.program, figures.schedule)
+        if first.program.has_axes:
+            members.sort(key=matrices.stack_of)
+        if backend.works_in_cache(pipeline, first):
+            yield from ((backend, run, pipeline) for run in _runs(members, backend.cached_elements))
+        else:
+            yield backend, members, pipeline
+
+
+def _runs(slots: list[Slot], elements: int) -> Iterator[list[Slot]]:
+    run, size = list[Slot](), 0
+    for slot in slots:
+        if size > elements // 2 and size + slot.count > elements:
+            yield run
+            run, size = [], 0
+        run.append(slot)
+        size += slot.count
+    yield run

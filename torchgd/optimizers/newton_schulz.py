@@ -23,7 +23,7 @@ OBLONG = 1.5
 # In bfloat16 these add the least error. A run of three doubles it, as further steps do after runs.
 RUNS = {torch.bfloat16: (2, 1, 2), torch.float32: (5,)}
 SHORTEST_SIDE_FOR_RUNS = 32  # below it they save nothing, and errors do not average out
-SHORTEST_SIDE_TO_MIRROR = 256
+SHORTEST_SIDE_TO_MIRROR = 512  # below it the extra calls cost what the quarter saves
 
 
 def orthogonalise(matrices: Tensor, coefficients: Coefficients, steps: int, eps: float) -> Tensor:

@@ -19,7 +19,7 @@ from torchgd.runtime.slot import Slot
 
 # The most elements in a stack, unless one parameter has more. They bound the function's
 # temporaries. A CPU gains from stacks that stay in its cache, and a GPU from few launches.
-CPU_STACK_LIMIT = 2**21
+CPU_STACK_LIMIT = 2**20
 STACK_LIMIT = 2**26
 
 

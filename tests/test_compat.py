@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import gc
+import inspect
 import subprocess
 import sys
 from importlib import import_module
@@ -372,3 +373,13 @@ def test_schedulers_and_batch_norm():
     assert seen == [True, False] and compat.OLD_SCHEDULER_BASE.__name__ == "_LRScheduler"
     layers = torch.nn.SyncBatchNorm(1), torch.nn.InstanceNorm1d(1)
     assert [compat.is_batch_norm(layer) for layer in layers] == [True, False]
+
+
+def test_the_processors_bfloat16_can_be_asked_about(monkeypatch):
+    answers = torch.ops.mkldnn._is_mkldnn_bf16_supported(), torch.cpu._is_avx512_bf16_supported()
+    assert {type(answer) for answer in answers} == {bool}
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    ask = inspect.unwrap(compat.cpu_multiplies_bfloat16)
+    assert ask() == all(answers)
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    assert not ask()

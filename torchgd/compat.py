@@ -104,6 +104,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def version(tensor: Tensor) -> int:
+    """How often autograd knows it to have changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Its indices and values as they are. The public methods want it coalesced."""
     return tensor._indices(), tensor._values()

@@ -1,12 +1,14 @@
 """What an optimizer that an engine steps has, whether it follows one rule or several."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 
 from torchgd import compat
+from torchgd.backward.engine import BackwardEngine, take_over
 from torchgd.hooks import with_hooks_when_watched
 from torchgd.runtime import sharding
 from torchgd.runtime.engine import Engine
@@ -54,6 +56,11 @@ class EngineOptimizer(torch.optim.Optimizer):
             inputs["found_inf"] = 0 if found_inf is None else found_inf
         self._stepper.step(self.param_groups, self.state, inputs)
 
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Inside it backward only adds to the gradients, even with `step_in_backward=True`."""
+        engine = self._stepper
+        return engine.holding_back() if isinstance(engine, BackwardEngine) else nullcontext()
+
     @Reading
     @compat.outside_dynamo
     def grad_norm(self) -> Tensor | None:
@@ -80,6 +87,8 @@ class EngineOptimizer(torch.optim.Optimizer):
         records = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(records):
             self._load(state_dict)
+        if isinstance(self._stepper, BackwardEngine):
+            self._stepper.forget_iteration()
         for post_hook in compat.load_hooks(self, "post"):
             post_hook(self)
 
@@ -93,6 +102,19 @@ class EngineOptimizer(torch.optim.Optimizer):
         settings: Any = vars(self).get("_stepper", (None, None))
         if not isinstance(settings, Engine):
             self._start_engine(sharding.named_group(settings[0]), settings[1])
+            if any(settings[2:]):
+                self._take_charge(in_backward=True)
+
+    def _take_charge(self, in_backward: bool) -> None:
+        """From now on no older optimizer steps these parameters in backward."""
+        if in_backward:
+            self._stepper = BackwardEngine(self._stepper, self)
+        else:
+            take_over(self.param_groups)
+
+    def _prepare_step(self) -> None:
+        """Bring the groups up to date, and raise if a step would be wrong now."""
+        raise NotImplementedError
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
         raise NotImplementedError

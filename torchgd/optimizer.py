@@ -16,7 +16,7 @@ from torchgd.compiler.wrappers import Setting
 from torchgd.engine_optimizer import EngineOptimizer
 from torchgd.language import Group, State, Value
 from torchgd.language.rule import Rule
-from torchgd.options import Options, check_options, refuse_text, turned_on
+from torchgd.options import Options, check_options, pop_step_in_backward, refuse_text, turned_on
 from torchgd.runtime import sharding
 from torchgd.runtime.engine import Engine
 from torchgd.runtime.slot import Slot
@@ -65,6 +65,7 @@ class FusedOptimizer(EngineOptimizer):
         if self.rule is FusedOptimizer.rule or not _is_rule(self.rule):
             raise TypeError(f"{name} needs a @staticmethod rule(p, g, state, group)")
         norm_group = sharding.check_norm_group(options.pop("norm_group", None))
+        in_backward = pop_step_in_backward(options)
         defaults = defaults | turned_on(options)
         check_options(defaults)
         refuse_text(defaults)
@@ -78,6 +79,7 @@ class FusedOptimizer(EngineOptimizer):
         self._start_engine(norm_group, sharding.partitioner(self))
         # Tracing now reports a faulty rule or option at the line that makes the optimizer.
         self._stepper.trace(self.param_groups, Setting.of(self.param_groups))
+        self._take_charge(in_backward)
 
     @compat.outside_dynamo
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -120,6 +122,9 @@ class FusedOptimizer(EngineOptimizer):
         promises = self.counts_steps, self.flushes_state, self._refusal
         rule = Rule(type(self).__name__, self.rule, self.defaults, *promises)
         self._stepper = Engine(Tracers([Tracer(rule)]), norm_group, partitioner)
+
+    def _prepare_step(self) -> None:
+        self._check_can_step()
 
     def _check_can_step(self) -> None:
         """Raise if a step would be wrong now. `Combined` asks this of its members."""

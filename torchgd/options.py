@@ -30,6 +30,8 @@ class Extras(TypedDict, total=False):
     """Keep the low bits that 16-bit weights lack."""
     state_dtype: torch.dtype | None
     """Store the state as torch.float32 or torch.bfloat16."""
+    step_in_backward: bool
+    """Step parameters as their gradients become ready, and free the gradients."""
 
 
 class Options(Extras, total=False):
@@ -60,6 +62,13 @@ def turned_on(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def pop_step_in_backward(options: Any) -> bool:
+    """It says how this process runs the step, so it is in no group and in no checkpoint."""
+    if not isinstance(wanted := options.pop("step_in_backward", None), bool | None):
+        raise TypeError(f"step_in_backward must be True or False, not {wanted!r}")
+    return bool(wanted)
+
+
 def defaults_like(twin: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The `defaults` for a constructor's `locals()`, checked and named by torch's own class."""
     given = {
@@ -74,6 +83,8 @@ def defaults_like(twin: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
 def check_options(options: Mapping[str, Any]) -> None:
     parse_state_dtype(options.get("state_dtype"))
     check_limit(options.get("max_grad_norm"))
+    if options.get("step_in_backward"):
+        raise ValueError("step_in_backward is an argument of the optimizer, not a group's option")
     if options.get("fused") and options.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`")
     if options.get("fused") and options.get("foreach"):

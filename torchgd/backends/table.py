@@ -42,7 +42,7 @@ class TableBatch(Batch):
         self._numbers_version = -1
 
         words = self.program.formats.grad.itemsize // 2
-        rows[:, : WORDS + 1] = [(s.offset, s.index, s.new, s.count * words) for s in slots]
+        rows[:, : WORDS + 1] = [(s.offset, s.seed, s.new, s.count * words) for s in slots]
         for column, which in pipeline.sizes.items():
             rows[:, column] = [shapes.size(which, slot.whole_shape) for slot in slots]
         for column in pipeline.work.keys() - self._passing:

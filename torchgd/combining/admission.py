@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torchgd.backward.engine import BackwardEngine
 from torchgd.combining.membership import MemberEngine
 from torchgd.compiler.tracers import MEMBER
 from torchgd.engine_optimizer import EngineOptimizer
@@ -67,6 +68,8 @@ def _check_member(member: Any) -> None:
         raise TypeError(f"{name} has a step() of its own, which Combined would not call")
     if isinstance(member._stepper, MemberEngine):
         raise ValueError(f"this {name} is already a member of a Combined; make a new {name}")
+    if isinstance(member._stepper, BackwardEngine):
+        raise ValueError(f"{name} has step_in_backward=True of its own; give it to Combined")
     for options in (member.defaults, *member.param_groups):
         if options.get("max_grad_norm") is not None:
             raise ValueError(

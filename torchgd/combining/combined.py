@@ -9,13 +9,14 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from torchgd import compat
+from torchgd.backward.options import check_allowed
 from torchgd.combining import admission, checkpoints, momentum
 from torchgd.combining.membership import MemberEngine, MemberState, on_behalf
 from torchgd.compiler.tracers import MEMBER, Tracers
 from torchgd.compiler.wrappers import Setting
 from torchgd.engine_optimizer import EngineOptimizer
 from torchgd.optimizer import FusedOptimizer
-from torchgd.options import Options, check_options, refuse_text, turned_on
+from torchgd.options import Options, check_options, pop_step_in_backward, refuse_text, turned_on
 from torchgd.runtime import sharding
 from torchgd.runtime.engine import Engine
 from torchgd.runtime.slot import Groups
@@ -40,6 +41,7 @@ class Combined(EngineOptimizer):
                 "a rule's own arguments go to its member"
             )
         norm_group = sharding.check_norm_group(options.pop("norm_group", None))
+        in_backward = pop_step_in_backward(options)
         common = turned_on(options)
         check_options(common)
         refuse_text(common)
@@ -57,7 +59,10 @@ class Combined(EngineOptimizer):
             for group in member.param_groups
         ]
         copies = [group | added for group, added in groups]
-        _engine(members, norm_group, partitioner).trace(copies, Setting.of(copies))
+        engine = _engine(members, norm_group, partitioner)
+        engine.trace(copies, Setting.of(copies))
+        if in_backward:
+            check_allowed(engine, copies)
         for own, added in (*defaults, *groups):
             own.update(added)
 
@@ -72,6 +77,7 @@ class Combined(EngineOptimizer):
                 compat.TAKES_LOSS_SCALE: all(member.defaults.get("fused") for member in members),
             }
         )
+        self._take_charge(in_backward)
 
     def train(self) -> None:
         """Call `train()` of the members that have it."""

@@ -46,7 +46,7 @@ class Reads:
     def numbers_of(self, group: Mapping[str, Any]) -> list[Any] | None:
         """Return the group's numeric options, or None if the group needs another trace."""
         for name, seen in self.flags.items():
-            if (flag := group.get(name, MISSING)) is not seen and _snapshot(flag) != seen:
+            if (flag := group.get(name, MISSING)) is not seen and snapshot(flag) != seen:
                 return None
         try:
             for name, length in self.lengths.items():
@@ -79,7 +79,7 @@ def can_change_in_place(options: Iterable[Any]) -> bool:
     return False
 
 
-def _snapshot(flag: Any, depth: int = 6) -> Any:
+def snapshot(flag: Any, depth: int = 6) -> Any:
     """What a flag holds now, in a form that later changes leave alone."""
     if type(flag) in IMMUTABLE or isinstance(flag, Enum | ModuleType) or callable(flag):
         return flag
@@ -88,10 +88,10 @@ def _snapshot(flag: Any, depth: int = 6) -> Any:
     if isinstance(flag, Tensor | np.ndarray):
         return type(flag), flag.tolist()
     if isinstance(flag, Mapping):
-        return {key: _snapshot(part, depth - 1) for key, part in flag.items()}
+        return {key: snapshot(part, depth - 1) for key, part in flag.items()}
     if isinstance(flag, Sequence | Set):
-        return [_snapshot(part, depth - 1) for part in flag]
-    return (type(flag), _snapshot(vars(flag), depth - 1)) if hasattr(flag, "__dict__") else flag
+        return [snapshot(part, depth - 1) for part in flag]
+    return (type(flag), snapshot(vars(flag), depth - 1)) if hasattr(flag, "__dict__") else flag
 
 
 def _is_single_number(option: Any) -> bool:
@@ -130,7 +130,7 @@ class Group:
         return otherwise if self._flag(name) is None else option
 
     def _flag(self, name: str) -> Any:
-        self._reads.flags[name] = _snapshot(self._options.get(name, MISSING))
+        self._reads.flags[name] = snapshot(self._options.get(name, MISSING))
         return self._options.get(name)
 
     def _part(self, name: str, index: int, part: Any) -> Number | None:

@@ -16,7 +16,7 @@ from torchgd.compiler.tracers import Tracers
 from torchgd.compiler.wrappers import Setting
 from torchgd.runtime import capture, matrices, sharding
 from torchgd.runtime.figures import Figures
-from torchgd.runtime.plan import Gathered, Plan
+from torchgd.runtime.plan import Gathered, Plan, Rows
 from torchgd.runtime.shared import check_distinct
 from torchgd.runtime.slot import Groups
 
@@ -94,14 +94,14 @@ class Engine:
     def check_in_charge(self, action: str) -> None:
         """Raise if another engine steps these parameters."""
 
-    def settings(self) -> tuple[str | None, str | None]:
+    def settings(self) -> tuple[Any, ...]:
         """All that a copy of the optimizer needs of this, as plain values."""
         return sharding.group_name(self.norm_group), self.partitioner
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (self.settings(),)  # for subclasses that pickle their whole __dict__
 
-    def _make_plan(self, groups: Groups, setting: Setting) -> Plan:
+    def _make_plan(self, groups: Groups, setting: Setting, rows: Rows | None = None) -> Plan:
         typical, schedule = self.trace(groups, setting)
         # From all parameters, with a gradient or not, so that processes agree on the device.
         device = next((memory.home(p.device) for group in groups for p in group["params"]), None)
@@ -114,7 +114,7 @@ class Engine:
         if figures is None or (figures.schedule, figures.device) != (schedule, device):
             with torch.inference_mode(False):
                 figures = Figures(schedule, device, self.norm_group)
-        return Plan(groups, self.tracers, setting, typical, figures, communicates)
+        return Plan(groups, self.tracers, setting, typical, figures, communicates, rows)
 
     def _run(self, plan: Plan, step: Gathered, states: States, inputs: dict[str, Any]) -> None:
         figures, batches, shared = plan.figures, step.batching.batches, plan.shared

@@ -25,6 +25,7 @@ from torchgd.runtime.shared import SharedState
 from torchgd.runtime.slot import Groups, Slot, parameters
 
 Drafts = dict[Tensor, dict[str, Any]]
+Rows = dict[int, tuple[str, dict[str, Any], Tensor]]  # places, by position in the optimizer
 
 grad_of = attrgetter("grad")
 
@@ -50,11 +51,15 @@ class Plan:
         typical: list[tuple[Program, dict[str, Any]]],
         figures: Figures,
         communicates: bool,
+        rows: Rows | None = None,
     ) -> None:
+        """A plan for only some `rows` is gathered with no groups: its owner watches those."""
         self.setting, self.figures = setting, figures
         self.reports: dict[str, Any] = dict(typical[0][0].reports) if typical else {}
         self._tracers, self._backends = tracers, backends.PREFERRED.copy()
-        self._members, self._places = _members(groups), list(parameters(groups))
+        self._members = members_of([] if rows else groups)
+        rows = rows or dict(enumerate(parameters(groups)))
+        self._positions, self._places = list(rows), list(rows.values())
         self._params = params = [param for _, _, param in self._places]
         self._sharded = dict.fromkeys(i for i, p in enumerate(params) if sharding.is_sharded(p))
         self.spreads = {(), *(sharding.shard_groups(params[i]) for i in self._sharded)}
@@ -72,7 +77,7 @@ class Plan:
 
     def gather(self, groups: Groups, states: States) -> Gathered | None:
         """Check everything that the step will touch. None if it needs a new plan."""
-        if _members(groups)[1] != self._members[1]:
+        if members_of(groups)[1] != self._members[1]:
             return None
         if self._backends != backends.PREFERRED or not self._numbers.refresh():
             return None
@@ -138,6 +143,7 @@ class Plan:
         written = [param, *(state[entry.name] for _, entry in entries)]
         self._ledger.enter(index, names, list(map(sharding.local, written)))
         slot.offset = self._numbers.place(slot.program.reads, group)
+        slot.seed = self._positions[index]
         self._slots[index], self._batching = slot, None
         return True
 
@@ -158,7 +164,7 @@ class Plan:
         return self._batching
 
 
-def _members(groups: Groups) -> tuple[tuple[Any, ...], bytes]:
+def members_of(groups: Groups) -> tuple[tuple[Any, ...], bytes]:
     """Each group followed by its parameters, and their identities, which compare at once."""
     found: list[Any] = []
     for group in groups:

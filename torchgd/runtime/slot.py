@@ -32,6 +32,7 @@ class Slot:
     """Constructing one checks the parameter and its state, and changes nothing."""
 
     offset = 0  # of its group's numbers
+    seed = 0  # of its rounding noise: its position in the optimizer, whichever plan it is in
     staged: tuple[int, ...] = ()  # the columns whose tensors a kernel takes through a dense copy
 
     def __init__(

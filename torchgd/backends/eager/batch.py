@@ -77,7 +77,7 @@ class EagerBatch(Batch):
             )
         if which := self.pipeline.sizes.get(detail):
             return _vector([shapes.size(which, slot.whole_shape) for slot in self.slots], dtype)
-        return _vector([slot.index if detail == SEED else slot.new for slot in self.slots], dtype)
+        return _vector([slot.seed if detail == SEED else slot.new for slot in self.slots], dtype)
 
     @staticmethod
     def _store_scalars(targets: list[Tensor], value: Tensor) -> None:

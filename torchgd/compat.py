@@ -9,6 +9,7 @@ import gc
 import platform
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
@@ -107,6 +108,18 @@ def is_view(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int:
     """How often autograd knows it to have changed in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def mark_unwritten(tensor: Tensor) -> bool:
+    """Make its storage copy-on-write, if its allocator allows. With one owner nothing is copied."""
+    with suppress(RuntimeError):
+        torch._lazy_clone(tensor.detach())
+    return is_unwritten(tensor)
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether nothing has asked to write to its storage since `mark_unwritten`."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -84,7 +84,10 @@ def check_options(options: Mapping[str, Any]) -> None:
     parse_state_dtype(options.get("state_dtype"))
     check_limit(options.get("max_grad_norm"))
     if options.get("step_in_backward"):
-        raise ValueError("step_in_backward is an argument of the optimizer, not a group's option")
+        raise ValueError(
+            "step_in_backward is an argument of the optimizer, not a group's option. "
+            "ZeroRedundancyOptimizer, which makes it one, cannot step in backward."
+        )
     if options.get("fused") and options.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`")
     if options.get("fused") and options.get("foreach"):

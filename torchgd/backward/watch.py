@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgd import compat
+from torchgd.compat import version
 from torchgd.runtime import sharding
 
 WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int32}
@@ -19,17 +20,25 @@ class Sighting(NamedTuple):
     grad_version: int
     checksum: Tensor
     weight_version: int
+    is_marked: bool
 
     @classmethod
     def of(cls, param: Tensor, grad: Tensor) -> "Sighting":
-        return cls(param, grad, _version(grad), _checksum(grad), _version(param))
+        checksum = _checksum(grad)
+        # torch's operations on lists of DTensors, clipping among them, bump no version.
+        is_marked = sharding.is_sharded(grad) and compat.mark_unwritten(sharding.local(grad))
+        return cls(param, grad, version(grad), checksum, version(param), is_marked)
+
+    def is_written(self) -> bool:
+        return self.is_marked and not compat.is_unwritten(sharding.local(self.grad))
 
     def change(self) -> str | None:
         # Both are needed: GradScaler bumps no version, and clipping may change no value.
-        is_same = self.param.grad is self.grad and _version(self.grad) == self.grad_version
+        is_same = self.param.grad is self.grad and version(self.grad) == self.grad_version
+        is_same = is_same and not self.is_written()
         if not (is_same and torch.equal(_checksum(self.grad), self.checksum)):
             return "gradient"
-        return None if _version(self.param) == self.weight_version else "value"
+        return None if version(self.param) == self.weight_version else "value"
 
 
 class Watch:
@@ -45,7 +54,7 @@ class Watch:
         if earlier is None:
             return False
         # Zeroing in place and then adding are two changes.
-        return param.grad is not earlier.grad or _version(earlier.grad) > earlier.grad_version + 2
+        return param.grad is not earlier.grad or version(earlier.grad) > earlier.grad_version + 1
 
     def see(self, param: Tensor, grad: Tensor) -> None:
         if id(param) in self.sightings:
@@ -55,11 +64,6 @@ class Watch:
     def first_change(self) -> tuple[Tensor, str] | None:
         changes = ((s.param, s.change()) for s in self.sightings.values())
         return next(((param, what) for param, what in changes if what), None)
-
-
-def _version(tensor: Tensor) -> int:
-    """It counts a change twice, or once if only a DTensor's shard or its outside shows it."""
-    return compat.version(tensor) + compat.version(sharding.local(tensor))
 
 
 def _checksum(grad: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from torchgd.compiler.code import linearize
 from torchgd.compiler.codecs import LOW_BITS
 from torchgd.compiler.tracer import ANY_SHAPE, Tracer
 from torchgd.compiler.tracers import MEMBER
-from torchgd.compiler.wrappers import Setting
+from torchgd.compiler.wrappers import AVERAGE_STATE, Setting
 from torchgd.language.domains import ELEMENT
 from torchgd.language.group import is_number, is_sequence
 from torchgd.language.state import Entry
@@ -36,8 +36,8 @@ StateDict = dict[str, Any]
 OWN_OPTIONS = {*Extras.__optional_keys__, "eps_inside_sqrt", MEMBER}
 # How this process runs the step is not the checkpoint's business.
 LOCAL_OPTIONS = ("params", "fused", "foreach", "capturable")
-# Any rule may have these, in a 16-bit mode.
-COMMON_STATE = {"step", LOW_BITS}
+# Any rule may have these, in a 16-bit mode or with ema_decay.
+COMMON_STATE = {"step", LOW_BITS, *AVERAGE_STATE}
 
 
 def with_plain_values(state_dict: StateDict) -> StateDict:
@@ -74,7 +74,7 @@ def _plain(option: Any) -> Any:
 
 
 def for_torch(state_dict: StateDict, counts_steps: bool) -> StateDict:
-    own_state = {LOW_BITS} if counts_steps else {LOW_BITS, "step"}
+    own_state = COMMON_STATE - {"step"} if counts_steps else COMMON_STATE
     states = {key: _without(state, own_state) for key, state in state_dict["state"].items()}
     for state in states.values():
         if isinstance(state.get("step"), Tensor):  # where torch.optim counts, unless told otherwise
@@ -99,6 +99,11 @@ def master_weight(param: Tensor, state: Mapping[str, Any]) -> Tensor:
             [[joined]] = Calls(Scalars(code)).run([row], [Extent(shard.shape, shard.device)])
             sharding.local(master).copy_(joined)
     return master
+
+
+def is_stepped(state: Mapping[str, Any]) -> bool:
+    """A parameter that has never had a gradient has no state, or only its average."""
+    return any(key not in AVERAGE_STATE for key in state)
 
 
 def check_keys(state_dict: StateDict) -> None:
@@ -167,7 +172,7 @@ def _restore_state(
     if param.dtype.to_real() in codecs.FORMATS and not is_lazy(param):
         program = tracer.find(group, Setting(), param.shape, param.dtype, saved)
         entries = {entry.name: entry for entry in program.entries}
-    if missing := {key for key in entries if saved.get(key) is None}:
+    if is_stepped(saved) and (missing := {key for key in entries if saved.get(key) is None}):
         _check_missing(name, missing, saved, entries.keys(), tracer, param.shape)
     state = {}
     for key, value in saved.items():

@@ -1,12 +1,14 @@
 """What an optimizer that an engine steps has, whether it follows one rule or several."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 
 from torchgd import compat
+from torchgd.averaging.averages import Averages, without_lone_averages
 from torchgd.hooks import with_hooks_when_watched
 from torchgd.runtime import sharding
 from torchgd.runtime.engine import Engine
@@ -28,6 +30,7 @@ class EngineOptimizer(torch.optim.Optimizer):
     """The base of `FusedOptimizer` and `Combined`."""
 
     _stepper: Engine
+    _averages: Averages
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -52,7 +55,19 @@ class EngineOptimizer(torch.optim.Optimizer):
         if grad_scale is not None or found_inf is not None:
             inputs["grad_scale"] = 1 if grad_scale is None else grad_scale
             inputs["found_inf"] = 0 if found_inf is None else found_inf
+        lagging = self._averages.before_step(self.param_groups, self.state)
         self._stepper.step(self.param_groups, self.state, inputs)
+        if lagging:
+            self._averages.catch_up(lagging, self.state, self._stepper.report("step_skipped"))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Let the parameters hold the average that `ema_decay` keeps, to evaluate or save it.
+
+        On leaving they are restored bit for bit, whatever was written inside.
+        """
+        with self._averages.shown(self.param_groups, self.state):
+            yield
 
     @Reading
     @compat.outside_dynamo
@@ -72,6 +87,7 @@ class EngineOptimizer(torch.optim.Optimizer):
         """Copy in a checkpoint of ours or torch's. A wrong one is refused and changes nothing."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected what state_dict() returns, not {type(state_dict).__name__}")
+        self._averages.check_outside("load_state_dict()")
         state_dict = dict(state_dict)
         for pre_hook in compat.load_hooks(self, "pre"):
             if (replacement := pre_hook(self, state_dict)) is not None:
@@ -89,7 +105,8 @@ class EngineOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        with without_lone_averages(state.get("state", {})):
+            super().__setstate__(state)
         settings: Any = vars(self).get("_stepper", (None, None))
         if not isinstance(settings, Engine):
             self._start_engine(sharding.named_group(settings[0]), settings[1])

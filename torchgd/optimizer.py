@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgd import checkpoint, compat
+from torchgd.averaging.averages import Averages
 from torchgd.checkpoint_in_place import keep_captured_tensors
 from torchgd.compiler.tracer import Tracer
 from torchgd.compiler.tracers import Tracers
@@ -114,12 +115,15 @@ class FusedOptimizer(EngineOptimizer):
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A float32 copy of a 16-bit parameter, with the low bits that `master_weights` keeps."""
+        if point := self._averages.points.get(param):
+            return point.master_weight(param)
         return checkpoint.master_weight(param, self.state.get(param, {}))
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
         promises = self.counts_steps, self.flushes_state, self._refusal
         rule = Rule(type(self).__name__, self.rule, self.defaults, *promises)
         self._stepper = Engine(Tracers([Tracer(rule)]), norm_group, partitioner)
+        self._averages = Averages()
 
     def _check_can_step(self) -> None:
         """Raise if a step would be wrong now. `Combined` asks this of its members."""

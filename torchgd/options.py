@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import torch
 
 from torchgd.compiler.codecs import parse_state_dtype
-from torchgd.compiler.wrappers import check_limit
+from torchgd.compiler.wrappers import check_decay, check_limit
 from torchgd.language.group import is_sequence
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ class Extras(TypedDict, total=False):
     """Change nothing when a gradient holds NaN or inf."""
     norm_group: "ProcessGroup | Literal['world'] | None"
     """The processes that each hold a part of the parameters, as plain tensors."""
+    ema_decay: float | torch.Tensor | None
+    """Keep a moving average of the weights, which `averaged()` puts into the model."""
     master_weights: bool
     """Keep the low bits that 16-bit weights lack."""
     state_dtype: torch.dtype | None
@@ -74,6 +76,7 @@ def defaults_like(twin: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
 def check_options(options: Mapping[str, Any]) -> None:
     parse_state_dtype(options.get("state_dtype"))
     check_limit(options.get("max_grad_norm"))
+    check_decay(options.get("ema_decay"))
     if options.get("fused") and options.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`")
     if options.get("fused") and options.get("foreach"):

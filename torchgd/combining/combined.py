@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from torchgd import compat
+from torchgd.averaging.averages import Averages
 from torchgd.combining import admission, checkpoints, momentum
 from torchgd.combining.membership import MemberEngine, MemberState, on_behalf
 from torchgd.compiler.tracers import MEMBER, Tracers
@@ -164,8 +165,10 @@ class Combined(EngineOptimizer):
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
         self._stepper = _engine(self.members, norm_group, partitioner)
+        self._averages = Averages()
         for member in self.members:
             member._stepper = MemberEngine(member._stepper, self._stepper)
+            member._averages = self._averages
         self._hand_out()
 
     def _hand_out(self) -> None:

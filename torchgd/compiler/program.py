@@ -85,7 +85,8 @@ class Program:
             Dtypes(formats.state, self._real, formats.counter),
         )
         p = cast(wrappers.wrap(step)(p, g, state, group), self._real)
-        self._own = [entry.name for entry in self.entries if entry.name in state._entries]
+        own = state._entries.keys() - wrappers.AVERAGE_STATE
+        self._own = [entry.name for entry in self.entries if entry.name in own]
 
         self._has_starts = bool(state._starts)
         changed = {name: state._values[name] for name in state._entries if name in state._changed}
@@ -103,7 +104,11 @@ class Program:
             self.shared.append((entry, where(step.skip, old, results.pop(entry.name, old))))
         seed = Value("field", torch.int32, detail=SEED, domain=TENSOR)
         noise, stores, starts = codecs.rounding_noise(count, seed), list[Value](), list[Value]()
+        weights = self._places[None][0]
+        stored = weights.decode(*weights.encode(results[None], noise))
+        fill_in = Rewriter(lambda value: stored if value.op == "stored" else value)
         for name, value in results.items():
+            value = fill_in(value) if name == wrappers.AVERAGE else value
             codec, columns = self._places[name]
             parts = map(self._store, columns, codec.encode(value, noise))
             (starts if name in only_started else stores).extend(parts)
@@ -176,7 +181,8 @@ class Program:
             return self._load(self.width - 1, value.dtype, TENSOR)
         if value.op == "is_new":
             # The rule's own state if it has any: a counter or low bits can come before or after it.
-            names = value.detail or self._own or [entry.name for entry in self.entries]
+            others = {entry.name for entry in self.entries}.difference(wrappers.AVERAGE_STATE)
+            names = value.detail or self._own or others
             bits = sum(1 << i for i, entry in enumerate(self.entries) if entry.name in names)
             return (Value("field", torch.int32, detail=NEW, domain=TENSOR) & bits) == bits
         return value

@@ -11,11 +11,13 @@ from torchgd.language.domains import ELEMENT, STEP
 from torchgd.language.group import Group, is_number
 from torchgd.language.reductions import root, total
 from torchgd.language.rule import Rule, RuleFunction
-from torchgd.language.state import State
+from torchgd.language.state import State, is_new
 from torchgd.language.values import Value, apply, cast, lift
-from torchgd.ops import minimum, where
+from torchgd.ops import lerp, minimum, where
 
 DOWN, UP = 2.0**-600, 2.0**600
+# The state of `ema_decay`: the average, and 1 while that has yet to start from the weights.
+AVERAGE, PENDING = AVERAGE_STATE = "weight_average", "weight_average_pending"
 
 
 class Setting(NamedTuple):
@@ -23,6 +25,7 @@ class Setting(NamedTuple):
 
     loss_scaled: bool = False
     skips_nonfinite: bool = False
+    averages: bool = True  # False for a parameter whose average, if any, another pass moves
 
     @classmethod
     def of(cls, groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> "Setting":
@@ -41,15 +44,40 @@ class Step:
     def input(name: str) -> Value:
         return Value("input", torch.float64, detail=name, domain=STEP)
 
+    @staticmethod
+    def stored(p: Value) -> Value:
+        """The new parameter as its tensors will hold it, after any rounding."""
+        return Value("stored", p.dtype, domain=ELEMENT, real=p.real)
+
     def skip_if(self, condition: Value) -> None:
         self.skip = condition if self.skip.op == "constant" else self.skip | condition
 
 
 def wrap(step: Step) -> RuleFunction:
     rule: RuleFunction = step.rule
-    for wrapper in (flush, maximize, clip, unscale):  # from the inside out
+    for wrapper in (flush, maximize, clip, unscale, average):  # from the inside out
         rule = partial(wrapper, rule, step)
     return rule
+
+
+def average(
+    rule: RuleFunction, step: Step, p: Value, g: Value, state: State, group: Group
+) -> Value:
+    new = rule(p, g, state, group)
+    check_decay(option := group._options.get("ema_decay"))
+    if (decay := group.get("ema_decay")) is None:
+        return new
+    if getattr(option, "is_cpu", True):
+        bool(decay >= 0), bool(decay <= 1)  # branches, as in `clip`
+    if step.setting.averages:
+        held = state.buffer(AVERAGE, wide=True)
+        starts = (state.scalar(PENDING, start=1.0) != 0) | is_new(AVERAGE)
+        setattr(state, AVERAGE, lerp(where(starts, p, held), step.stored(p), 1 - decay))
+        # torch.distributed.checkpoint creates state by a step at lr 0, and then loads the weights.
+        lr = group.get("lr")
+        waits = starts & state.is_new & (lr == 0) if isinstance(lr, Value) else 0
+        setattr(state, PENDING, waits)
+    return new
 
 
 def unscale(
@@ -103,6 +131,12 @@ def flush(rule: RuleFunction, step: Step, p: Value, g: Value, state: State, grou
 def check_limit(limit: Any) -> None:
     if limit is not None and not (is_number(limit) and limit > 0):
         raise ValueError(f"max_grad_norm must be a positive number or None, not {limit!r}")
+
+
+def check_decay(decay: Any) -> None:
+    is_readable = getattr(decay, "is_cpu", True)  # reading one on a device would wait for it
+    if decay is not None and not (is_number(decay) and (not is_readable or 0 <= decay <= 1)):
+        raise ValueError(f"ema_decay must be a number from 0 to 1, or None, not {decay!r}")
 
 
 def _norm(g: Value) -> tuple[Value, Value]:

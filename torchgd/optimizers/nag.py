@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchgd.language import Group, State, Value
 from torchgd.optimizers.momentum import Momentum
-from torchgd.optimizers.points import TrainingPoint
+from torchgd.optimizers.points import TrainingPoint, swapped
 
 
 def _look_ahead_point(param: Tensor, state: dict[str, Any]) -> TrainingPoint:
@@ -49,22 +49,19 @@ class NAG(Momentum):
         if self._ahead is not None:
             yield
             return
-        self._ahead = moved = {}
+        self._averages.check_outside("base_point()")
+        params = (p for group in self.param_groups for p in group["params"])
+        stepped = (p for p in params if "look_ahead" in self.state.get(p, ()))
+        self._ahead = {}
         try:
-            for p in dict.fromkeys(p for group in self.param_groups for p in group["params"]):
-                if "look_ahead" in self.state.get(p, ()):
-                    ahead = _look_ahead_point(p, dict(self.state[p]))
-                    p.detach().copy_(ahead.result())
-                    moved[p] = ahead
-            yield
+            with swapped(stepped, lambda p: _look_ahead_point(p, dict(self.state[p])), self._ahead):
+                yield
         finally:
             self._ahead = None
-            for p, ahead in reversed(moved.items()):  # parameters may share memory
-                ahead.restore(p.detach())
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A float32 copy of a 16-bit parameter with its low bits: θ inside `base_point()`."""
-        if not self._ahead or param not in self._ahead:
+        if not self._ahead or param not in self._ahead or param in self._averages.points:
             return super().master_weight(param)
         return self._ahead[param].master_weight(param)
 

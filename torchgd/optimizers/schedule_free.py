@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from torchgd.checkpoint import is_stepped
 from torchgd.language import Group, State, Value
 from torchgd.ops import lerp, maximum, sqrt, where
 from torchgd.optimizer import FusedOptimizer
@@ -68,15 +69,17 @@ class AdamWScheduleFree(FusedOptimizer):
             _check_momentum(group["betas"][0])
         for group in self.param_groups:
             if group["train_mode"]:
+                self._averages.check_outside("eval()")
                 for p, state in self._stepped(group):
                     state["y"] = p.detach().clone()
-                    p.detach().copy_(self._training_point(p, group).result())
+                    self._training_point(p, group).show(p.detach())
                 group["train_mode"] = False
 
     def train(self) -> None:
         """Restore y bit for bit, except that a value written since `eval()` is the new x."""
         for group in reversed(self.param_groups):  # parameters may share memory
             if not group["train_mode"]:
+                self._averages.check_outside("train()")
                 for p, state in reversed(self._stepped(group)):
                     self._training_point(p, group).restore(p.detach())
                     state.pop("y", None)
@@ -84,7 +87,7 @@ class AdamWScheduleFree(FusedOptimizer):
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A float32 copy of a 16-bit parameter with its low bits: x after `eval()`."""
-        if "y" not in self.state.get(param, ()):
+        if "y" not in self.state.get(param, ()) or param in self._averages.points:
             return super().master_weight(param)
         group = next(g for g in self.param_groups if any(p is param for p in g["params"]))
         return self._training_point(param, group).master_weight(param)
@@ -95,7 +98,7 @@ class AdamWScheduleFree(FusedOptimizer):
         # torch.distributed.checkpoint needs the same keys in both modes; train mode's y is a blank.
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
             for p, key in zip(group["params"], saved_group["params"], strict=True):
-                if (state := saved["state"].get(key)) and "y" not in state:
+                if is_stepped(state := saved["state"].get(key, {})) and "y" not in state:
                     y = torch.zeros_like(p) if group["train_mode"] else p.detach().clone()
                     saved["state"][key] = state | {"y": y}
         return saved
@@ -123,7 +126,8 @@ class AdamWScheduleFree(FusedOptimizer):
             )
 
     def _stepped(self, group: dict[str, Any]) -> list[tuple[Tensor, dict[str, Any]]]:
-        return [(p, self.state[p]) for p in dict.fromkeys(group["params"]) if self.state.get(p)]
+        params = dict.fromkeys(group["params"])
+        return [(p, self.state[p]) for p in params if is_stepped(self.state.get(p, {}))]
 
     def _training_point(self, param: Tensor, group: dict[str, Any]) -> TrainingPoint:
         state = self.state[param]

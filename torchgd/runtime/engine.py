@@ -26,6 +26,8 @@ States = MutableMapping[Tensor, Any]
 class Engine:
     """Holds an optimizer's plan between steps."""
 
+    given: list[Any] | None = None  # if there is such a list, it stands in for the gradients
+
     def __init__(self, tracers: Tracers, norm_group: Any, partitioner: str | None) -> None:
         self.tracers, self.norm_group, self.partitioner = tracers, norm_group, partitioner
         self.plan: Plan | None = None
@@ -114,7 +116,7 @@ class Engine:
         if figures is None or (figures.schedule, figures.device) != (schedule, device):
             with torch.inference_mode(False):
                 figures = Figures(schedule, device, self.norm_group)
-        return Plan(groups, self.tracers, setting, typical, figures, communicates)
+        return Plan(groups, self.tracers, setting, typical, figures, communicates, self.given)
 
     def _run(self, plan: Plan, step: Gathered, states: States, inputs: dict[str, Any]) -> None:
         figures, batches, shared = plan.figures, step.batching.batches, plan.shared

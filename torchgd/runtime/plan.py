@@ -50,7 +50,9 @@ class Plan:
         typical: list[tuple[Program, dict[str, Any]]],
         figures: Figures,
         communicates: bool,
+        given: list[Any] | None,
     ) -> None:
+        self._given = given
         self.setting, self.figures = setting, figures
         self.reports: dict[str, Any] = dict(typical[0][0].reports) if typical else {}
         self._tracers, self._backends = tracers, backends.PREFERRED.copy()
@@ -76,7 +78,7 @@ class Plan:
             return None
         if self._backends != backends.PREFERRED or not self._numbers.refresh():
             return None
-        grads = list(map(grad_of, self._params))
+        grads = list(map(grad_of, self._params) if self._given is None else self._given)
         for i in self._sharded:
             if grads[i] is not None and sharding.is_sharded(self._params[i]):
                 grads[i] = sharding.local_gradient(self._places[i][0], self._params[i], grads[i])
@@ -126,7 +128,8 @@ class Plan:
 
     def _admit(self, index: int, state: Mapping[str, Any], drafts: Drafts) -> bool:
         _, group, param = place = self._places[index]
-        slot = Slot(index, place, state, self._tracers.of(group), self.setting)
+        given = None if self._given is None else self._given[index]
+        slot = Slot(index, place, state, self._tracers.of(group), self.setting, given)
         is_as_planned = sharding.is_sharded(param) == (index in self._sharded)
         if not (is_as_planned and slot.program.totals.keys() <= self._totals):
             return False

@@ -41,9 +41,10 @@ class Slot:
         state: Mapping[str, Any],
         tracer: Tracer,
         setting: Setting,
+        given: Tensor | None = None,  # in place of the parameter's gradient
     ) -> None:
         self.index, (self.name, self.group, self.param) = index, place
-        param, grad = self.param, self.param.grad
+        param, grad = self.param, self.param.grad if given is None else given
         like = param if grad is None else grad
         self.grad_kind = like.dtype, like.layout
         self.tracer, self._rule, self.whole_shape = tracer, tracer.rule, tuple(param.shape)
@@ -53,6 +54,8 @@ class Slot:
         is_sparse = like.layout != torch.strided or param.is_sparse
         # Repeated rows are summed in at least float32.
         grad_dtype = torch.promote_types(like.dtype, torch.float32) if is_sparse else like.dtype
+        if is_sparse or (grad is None and not param.requires_grad):
+            setting = setting._replace(averages=False)  # a sparse sweep would miss rows
         self.program = program = tracer.find(
             self.group, setting, self.whole_shape, param.dtype, state, grad_dtype
         )

@@ -2,6 +2,7 @@
 
 python -m benchmarks            step() of every rule on five sets of shapes
 python -m benchmarks.precision  clipping and 16-bit modes: speed and memory
+python -m benchmarks.averaging  averages of weights, in the step and in a separate model
 python -m benchmarks.muon       Muon's step on a transformer's matrices
 python -m benchmarks.quality    16-bit modes: final loss over three seeds
 python -m benchmarks.training   whole training on MNIST

@@ -1,4 +1,5 @@
 import json
+import runpy
 import sys
 from dataclasses import replace
 from functools import partial
@@ -204,6 +205,13 @@ def test_the_muon_benchmark_times_steps_that_agree(monkeypatch, tmp_path):
     tables = json.loads((tmp_path / "muon-cpu.json").read_text(encoding="utf-8"))["tables"]
     [[row]] = tables.values()
     assert row["speed-up"] > 0 and row["updates differ by, %"] < 5
+
+
+def test_the_averaging_benchmark_times_averages_that_agree(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["averaging", "--quick", "--out", str(tmp_path)])
+    runpy.run_module("benchmarks.averaging", run_name="__main__")
+    tables = json.loads((tmp_path / "averaging-cpu.json").read_text(encoding="utf-8"))["tables"]
+    assert [len(rows) for rows in tables.values()] == [1, 8]
 
 
 def test_adam_moves_28_bytes_an_element():

@@ -383,3 +383,19 @@ def test_the_processors_bfloat16_can_be_asked_about(monkeypatch):
     assert ask() == all(answers)
     monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
     assert not ask()
+
+
+def test_a_modules_tensors_are_listed_as_it_lists_them():
+    class Choosy(torch.nn.Sequential):
+        def parameters(self, recurse=True):
+            return self[0].parameters()
+
+    shared, tied = torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2, bias=False)
+    inner = torch.nn.Sequential(torch.nn.Linear(2, 2), shared, torch.nn.BatchNorm1d(2))
+    tied.weight = inner[0].weight
+    tied.register_module("missing", None)
+    for cls in (torch.nn.Sequential, Choosy):
+        model = cls(inner, tied, shared, torch.nn.Linear(2, 1))
+        expected = model.parameters(), model.buffers()
+        for found, listed in zip(compat.tensors_of(model), expected, strict=True):
+            assert list(map(id, found)) == list(map(id, listed))

@@ -32,6 +32,33 @@ def outside_dynamo(function: F) -> F:
     return (_optional("torch", "_disable_dynamo") or torch.compiler.disable)(function)
 
 
+def tensors_of(model: torch.nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Its `parameters()` and `buffers()`, in one walk that builds no names."""
+    if _listings(type(model)) != _listings(torch.nn.Module):
+        return list(model.parameters()), list(model.buffers())
+    params: list[Any] = []
+    buffers: list[Any] = []
+    pending: list[Any] = [model]
+    seen = {id(None)}
+    while pending:
+        if id(module := pending.pop()) not in seen:
+            seen.add(id(module))
+            params += module._parameters.values()
+            buffers += module._buffers.values()
+            if module._modules:
+                pending += reversed(module._modules.values())
+    return _distinct(params), _distinct(buffers)
+
+
+_listings = attrgetter(
+    "parameters", "named_parameters", "buffers", "named_buffers", "named_modules"
+)
+
+
+def _distinct(tensors: list[Any]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
+
+
 def pytree() -> Any:
     return import_module("torch.utils._pytree")
 

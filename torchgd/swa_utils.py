@@ -3,10 +3,11 @@
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.swa_utils import *  # noqa: F403
 from torch.optim.swa_utils import __all__ as __all__
 
+from torchgd import compat
 from torchgd.averaging.functions import MultiAverage, SingleAverage
 
 
@@ -37,22 +38,24 @@ class AveragedModel(torch.optim.swa_utils.AveragedModel):  # type: ignore[no-red
         """Add the model to the average. The first update copies it."""
         function = self.multi_avg_fn or self.avg_fn or self._equal_weights
         move = function.multi if isinstance(function, SingleAverage) else function
-        if not isinstance(move, MultiAverage) or not (count := int(self.n_averaged)):
+        counter = self.n_averaged
+        if not isinstance(move, MultiAverage) or not (count := counter.item()):
             super().update_parameters(model)
             return
-        averages, sources = self._averaged_in(self.module), self._averaged_in(model)
+        averages, own_buffers = compat.tensors_of(self.module)
+        sources, buffers = compat.tensors_of(model)
+        if self.use_buffers:
+            averages, sources = averages + own_buffers, sources + buffers
         # As in torch, what only one of the models has at its end is left out.
-        pairs = list(zip(averages, sources, strict=False))
+        pairs = zip(averages, sources, strict=False)
         sources = [s if s.device == a.device else s.detach().to(a.device) for a, s in pairs]
-        move(averages[: len(pairs)], sources, count)
-        if not self.use_buffers:
-            for own, buffer in zip(self.module.buffers(), model.buffers(), strict=True):
-                own.detach().copy_(buffer.detach())
-        self.n_averaged += 1
+        move(averages[: len(sources)], sources, count)
+        if not self.use_buffers and (own_buffers or buffers):
+            with torch.no_grad():
+                for own, buffer in zip(own_buffers, buffers, strict=True):
+                    own.copy_(buffer)
+        counter.fill_(count + 1)
 
     @cached_property
     def _equal_weights(self) -> MultiAverage:
         return MultiAverage(None)
-
-    def _averaged_in(self, model: nn.Module) -> list[Tensor]:
-        return [*model.parameters(), *(model.buffers() if self.use_buffers else ())]

@@ -322,3 +322,22 @@ def test_a_class_on_shards_follows_one_process_and_resumes_through_dcp(name, tmp
         run.train([3])
     torch.testing.assert_close(resumed.contents(), unbroken.contents(), rtol=0, atol=0)
     NUMBA.assert_serves(resumed.optimizer)
+
+
+@on_both_ranks
+def test_sharded_averages_are_those_of_one_process():
+    results = []
+    for placement in (None, Shard(0)):
+        make = partial(torchgd.AdamW, lr=0.1, ema_decay=0.5)
+        run = Run(NUMBA, make, [(shape, placement) for shape in SHAPES])
+        targets = [torch.zeros_like(p) for p in run.model]
+        follow = torchgd.swa_utils.get_ema_multi_avg_fn(0.5)
+        for batch in range(2):
+            run.train([batch])
+            run.optimizer.zero_grad()
+            run.optimizer.step()
+            follow([target.detach() for target in targets], list(run.model), None)
+        with run.optimizer.averaged():
+            averages = [whole(p).clone() for p in run.model]
+        results.append([averages, list(map(whole, run.model)), list(map(whole, targets))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)

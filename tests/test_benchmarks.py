@@ -1,4 +1,5 @@
 import json
+import runpy
 import sys
 from dataclasses import replace
 from functools import partial
@@ -225,6 +226,13 @@ def test_the_backward_benchmark_sees_gradients_freed(monkeypatch, tmp_path):
     [[ordinary, ours]] = tables.values()
     assert ours["gradients alive, %"] <= 25 and ordinary["gradients alive, %"] == 100
     assert ours["peak MB"] < ordinary["peak MB"]
+
+
+def test_the_averaging_benchmark_times_averages_that_agree(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["averaging", "--quick", "--out", str(tmp_path)])
+    runpy.run_module("benchmarks.averaging", run_name="__main__")
+    tables = json.loads((tmp_path / "averaging-cpu.json").read_text(encoding="utf-8"))["tables"]
+    assert [len(rows) for rows in tables.values()] == [1, 8]
 
 
 def test_adam_moves_28_bytes_an_element():

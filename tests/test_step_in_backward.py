@@ -128,8 +128,32 @@ def test_parameters_that_share_memory_wait_for_step():
     assert ours.left == 2
 
 
-def test_sparse_gradients():
-    runs = both(torchgd.SparseAdam, nn.ModuleList(nn.Embedding(6, 2, sparse=True) for _ in "ab"))
+def test_parameters_that_are_views_of_one_tensor_wait_for_step():
+    runs = both()
+    for run, flag in zip(runs, (True, False), strict=True):
+        for layer, view in zip(run.model, torch.linspace(-1, 1, 48).view(3, 4, 4), strict=True):
+            layer.weight = nn.Parameter(view)
+        run.params = list(run.model.parameters())
+        run.optimizer = torchgd.AdamW(run.params, step_in_backward=flag)
+        run.train()
+    assert_same(*runs)
+    assert runs[0].left == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_average_moves_once_a_step_with_or_without_a_gradient(backend, dtype):
+    runs = both(on(backend, "AdamW"), Stack(depth=2).to(backend.device, dtype), ema_decay=0.9)
+    for step, skip in enumerate([[0], [], [1], []]):
+        for run in runs:
+            run.optimizer.param_groups[0]["ema_decay"] = 0.9 - step / 10
+            run.train(1, skip=skip)
+        assert_same(*runs)
+    assert runs[0].left == 0
+
+
+def test_sparse_gradients_and_their_averages():
+    tables = nn.ModuleList(nn.Embedding(6, 2, sparse=True) for _ in "ab")
+    runs = both(torchgd.SparseAdam, tables, ema_decay=0.9)
     for run in runs:
         for step in range(3):
             run.optimizer.zero_grad()
@@ -194,10 +218,11 @@ def test_assigned_gradients_are_stepped_and_do_not_end_the_watch():
     assert ours.left == len(ours.params)
 
 
-def test_backward_steps_nothing_where_step_is_not_allowed():
-    run = Run(torchgd.NAG, lr=0.1).train()
+@pytest.mark.parametrize("swap", ["base_point", "averaged"])
+def test_backward_steps_nothing_where_step_is_not_allowed(swap):
+    run = Run(torchgd.NAG, lr=0.1, ema_decay=0.9).train()
     before = snapshot(run.optimizer)
-    with run.optimizer.base_point():
+    with getattr(run.optimizer, swap)():
         run.loss().backward()
     assert_identical(snapshot(run.optimizer), before)
 
@@ -424,6 +449,7 @@ def test_a_grad_scaler_is_refused(fused):
         MEDDLING["lr"],
         (lambda run: run.optimizer.param_groups[0]["lr"].mul_(2), "option 'lr'"),
         (lambda run: run.optimizer.param_groups[0].update(betas=(0.5, 0.9)), "option 'betas'"),
+        (lambda run: run.optimizer.param_groups[0].update(ema_decay=0.5), "option 'ema_decay'"),
         (lambda run: run.optimizer.param_groups[0]["params"].pop(), "parameter groups"),
         (lambda run: setattr(run.params[1], "grad", torch.ones(4)), "gradient of"),
     ],

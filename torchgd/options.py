@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import torch
 
 from torchgd.compiler.codecs import parse_state_dtype
-from torchgd.compiler.wrappers import check_limit
+from torchgd.compiler.wrappers import check_decay, check_limit
 from torchgd.language.group import is_sequence
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ class Extras(TypedDict, total=False):
     """Change nothing when a gradient holds NaN or inf."""
     norm_group: "ProcessGroup | Literal['world'] | None"
     """The processes that each hold a part of the parameters, as plain tensors."""
+    ema_decay: float | torch.Tensor | None
+    """Keep a moving average of the weights, which `averaged()` puts into the model."""
     master_weights: bool
     """Keep the low bits that 16-bit weights lack."""
     state_dtype: torch.dtype | None
@@ -88,6 +90,7 @@ def check_options(options: Mapping[str, Any]) -> None:
             "step_in_backward is an argument of the optimizer, not a group's option. "
             "ZeroRedundancyOptimizer, which makes it one, cannot step in backward."
         )
+    check_decay(options.get("ema_decay"))
     if options.get("fused") and options.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`")
     if options.get("fused") and options.get("foreach"):

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from torchgd import compat
 from torchgd.backends import memory
 from torchgd.compiler.wrappers import Setting
 from torchgd.runtime import sharding
@@ -75,3 +77,13 @@ def sharing_memory(params: Sequence[Tensor]) -> set[int]:
     regions = Regions(*places.reshape(-1, 2).T)
     shared = {plain[at][0] for at in regions.overlapping(lambda at: plain[at][1])}
     return shared | {key for key, count in Counter(map(id, params)).items() if count > 1}
+
+
+def sharing_versions(params: Sequence[Tensor]) -> set[int]:
+    """The ids of views of one tensor, which autograd takes as all changed once one is.
+
+    It bumps the versions, so these parameters should be about to change.
+    """
+    before = list(map(compat.version, params))
+    torch.autograd.graph.increment_version(params)
+    return {id(p) for p, old in zip(params, before, strict=True) if compat.version(p) > old + 1}

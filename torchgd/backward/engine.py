@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -42,12 +43,18 @@ class BackwardEngine(Engine):
         self._watch: Watch | None = Watch()  # None once the loop has proved harmless
         self._iteration: Iteration | None = None  # from the first gradient to the end of step()
         self._arrival: dict[int, int] = {}  # by id, each parameter's turn in the watched backward
+        self._sharing_versions: set[int] = set()
         self._holds, self._is_resting, self._has_new_members = 0, False, False
         self._arrange(optimizer.param_groups)
         take_over(optimizer.param_groups)
         self.hooks = Hooks(self._on_gradient)
         self.hooks.follow(self._params)
         _ENGINES.add(self)
+
+    @property
+    def stepped(self) -> set[int]:  # type: ignore[override]
+        done = self._iteration.stepped if self._iteration else ()
+        return {id(param) for bucket in done for param in bucket.params}
 
     def step(self, groups: Groups, states: States, inputs: dict[str, Any]) -> None:
         with self._lock:
@@ -108,7 +115,8 @@ class BackwardEngine(Engine):
             if self._watch is not None:
                 if not self._holds or id(param) in self._watch.sightings:
                     self._watch.see(param, grad)
-            elif self._holds:
+            elif self._holds or grad.layout != torch.strided:
+                # A sparse one is small, and an average of its weights needs a pass of its own.
                 iteration.withdraw(bucket, param)
             elif iteration.add(bucket, param):
                 self._step_bucket(iteration, bucket, optimizer.state)
@@ -142,7 +150,7 @@ class BackwardEngine(Engine):
         self._is_one_of_many = _is_one_of_many()
         # Backward may still need a weight under its other name, and only FSDP2 calls a hook
         # after it has reduced the gradient.
-        held = buckets.sharing_memory(params)
+        held = buckets.sharing_memory(params) | self._sharing_versions
         held |= {id(p) for p in params if self._is_one_of_many and not sharding.is_sharded(p)}
         early = [i for i in reversed(rows) if id(params[i]) not in held]
         early.sort(key=lambda i: self._arrival.get(id(params[i]), len(self._arrival)))
@@ -190,6 +198,8 @@ class BackwardEngine(Engine):
         survey(self, groups, states)  # so that a faulty parameter is found before any moves
         if watch.sightings:  # a step on assigned gradients says nothing of the loop
             self._arrival = {key: turn for turn, key in enumerate(watch.sightings)}
+            seen = [sighting.param for sighting in watch.sightings.values()]
+            self._sharing_versions = buckets.sharing_versions(seen)
             watch.sightings.clear()  # they hold the gradients
             self._watch = self._iteration = None
             self._arrange(groups)
@@ -201,6 +211,7 @@ class BackwardEngine(Engine):
 def _can_step(optimizer: Any) -> bool:
     """Not inside `base_point()`, say. Backward is harmless there, and `step()` raises."""
     try:
+        optimizer._averages.check_outside("step()")
         optimizer._prepare_step()
     except RuntimeError:
         return False

@@ -1,7 +1,7 @@
 """One step from start to end: check, run the rounds that reduce, then write."""
 
 import threading
-from collections.abc import MutableMapping
+from collections.abc import Container, MutableMapping
 from typing import Any
 
 import torch
@@ -25,6 +25,9 @@ States = MutableMapping[Tensor, Any]
 
 class Engine:
     """Holds an optimizer's plan between steps."""
+
+    given: list[Any] | None = None  # if there is such a list, it stands in for the gradients
+    stepped: Container[int] = ()  # the ids of the parameters that are ahead of the coming step
 
     def __init__(self, tracers: Tracers, norm_group: Any, partitioner: str | None) -> None:
         self.tracers, self.norm_group, self.partitioner = tracers, norm_group, partitioner
@@ -114,7 +117,7 @@ class Engine:
         if figures is None or (figures.schedule, figures.device) != (schedule, device):
             with torch.inference_mode(False):
                 figures = Figures(schedule, device, self.norm_group)
-        return Plan(groups, self.tracers, setting, typical, figures, communicates, rows)
+        return Plan(groups, self.tracers, setting, typical, figures, communicates, self.given, rows)
 
     def _run(self, plan: Plan, step: Gathered, states: States, inputs: dict[str, Any]) -> None:
         figures, batches, shared = plan.figures, step.batching.batches, plan.shared

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from torchgd.optimizer import FusedOptimizer
 from torchgd.optimizers.muon import Muon
-from torchgd.selftest.rules import RULES, Factory, on_fp32_copy, ours, torchs, with_clipping
+from torchgd.optimizers.sparse_adam import SparseAdam
+from torchgd.selftest.rules import (
+    RULES,
+    Factory,
+    on_fp32_copy,
+    on_sparse_gradients,
+    ours,
+    torchs,
+    with_clipping,
+)
 from torchgd.selftest.trial import Trial, Workload
 
 # Sizes that leave part of a vector and of a block, and one that several threads share.
@@ -60,6 +69,11 @@ CHECKS = {rule: Check(ours(rule), torchs(rule, foreach=False)) for rule in RULES
         tolerance=0.05,
         order=2,
         shapes=[(7, 143), (96, 40), (96, 40), (33, 33)],
+    ),
+    "SparseAdam": Check(
+        on_sparse_gradients(SparseAdam),
+        on_sparse_gradients(torch.optim.SparseAdam),
+        shapes=SHAPES[1:],
     ),
     # Not AdamW, whose step hardly depends on the gradient's scale.
     "Momentum, clipped": Check(

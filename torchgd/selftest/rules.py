@@ -93,6 +93,21 @@ def with_clipping(make: Factory, max_norm: float) -> Factory:
     return build
 
 
+def on_sparse_gradients(make: Factory) -> Factory:
+    """The same optimizer, given each gradient as a sparse tensor."""
+
+    def build(params: list[Tensor], **options: Any) -> Optimizer:
+        def thin_out(*_: Any) -> None:
+            for param in params:
+                param.grad = None if param.grad is None else param.grad.to_sparse(1)
+
+        optimizer = make(params, **options)
+        optimizer.register_step_pre_hook(thin_out)
+        return optimizer
+
+    return build
+
+
 def on_fp32_copy(make: Factory) -> Factory:
     """The way to keep small updates to 16-bit weights with torch.optim."""
 

@@ -27,6 +27,11 @@ class Piece(NamedTuple):
     first: int = 0  # the position of its first element in the parameter
 
 
+def launches_are_dear(device: torch.device) -> bool:
+    """Whether joining tensors, which copies them, costs less than a call for each."""
+    return device.type != "cpu"
+
+
 def flattened(piece: Piece, layout: Layout) -> Piece | None:
     """The piece as vectors in the order of its memory, if all its tensors lie in that order."""
     if not all(map(layout.holds, piece.row.values())):

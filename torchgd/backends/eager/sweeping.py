@@ -52,7 +52,7 @@ class Pass:
         cohorts = self._cohorts()
         calls = [self._calls(partial(_entry, cohort[0])) for cohort in cohorts[:1]]
         takes_lists = len(cohorts) <= MOST_COHORTS and calls[0].takes_lists and self._skip is None
-        if self._may_flatten and not takes_lists and self._batch.device.type != "cpu":
+        if self._may_flatten and not takes_lists and pieces.launches_are_dear(self._batch.device):
             cohorts, calls = [[owner] for owner in self._run_packed()], []
         for cohort in cohorts:
             self._run_cohort(

@@ -40,7 +40,7 @@ class Training:
         held, device = sum(t.nbytes for t in (*self.params, *states)), self.text.device.type
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             self.iterate()
-        events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+        events = profiler.profiler.kineto_results.events()
         changes = sorted(
             (event.start_ns(), event.nbytes())
             for event in events

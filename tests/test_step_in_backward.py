@@ -22,9 +22,9 @@ NEEDS_ALL = ("NormalizedGD", "Prodigy")
 
 
 class Stack(nn.ModuleList):
-    def __init__(self, depth=3, width=4):
+    def __init__(self, depth=3, width=4, dtype=None):
         torch.manual_seed(0)
-        super().__init__(nn.Linear(width, width) for _ in range(depth))
+        super().__init__(nn.Linear(width, width, dtype=dtype) for _ in range(depth))
 
     def forward(self, x, skip=(), call=lambda layer, x: layer(x)):
         for number, layer in enumerate(self):
@@ -90,7 +90,7 @@ def test_muon_and_adamw_under_a_scheduler_that_cycles_momentum():
     def make(params, **options):
         return torchgd.Combined(torchgd.Muon(params[::2]), torchgd.AdamW(params[1::2]), **options)
 
-    runs = both(make, Stack(depth=4, width=32))
+    runs = both(make, Stack(depth=40, width=32))
     for run in runs:
         scheduler = OneCycleLR(run.optimizer, 0.1, total_steps=6)
         for _ in range(5):
@@ -98,6 +98,38 @@ def test_muon_and_adamw_under_a_scheduler_that_cycles_momentum():
             scheduler.step()
     assert_same(*runs)
     assert runs[0].left == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+def test_wide_and_complex_weights(dtype):
+    assert_same(*(run.train() for run in both(model=Stack(dtype=dtype))))
+
+
+def test_lazy_parameters():
+    results = []
+    for flag in (True, False):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 1))
+        optimizer = torchgd.AdamW(model.parameters(), step_in_backward=flag)
+        for x in torch.randn(3, 2, 5):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            is_freed = model[0].weight.grad is None
+            optimizer.step()
+        assert is_freed == flag
+        results.append(snapshot(optimizer))
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("batches", [{"batch_size": 4}, {"batch_size": None, "chunk_size": 4}])
+def test_fit(batches):
+    runs, x = both(), torch.randn(12, 4)
+    for run in runs:
+        torch.manual_seed(0)
+        torchgd.fit(
+            run.model, nn.MSELoss(), (x, x), run.optimizer, epochs=3, progress=False, **batches
+        )
+    assert_same(*runs)
 
 
 def test_a_tensor_rate_that_a_scheduler_fills():

@@ -37,6 +37,12 @@ def take_over(groups: Groups) -> None:
 class BackwardEngine(Engine):
     """It watches one iteration, and steps in backward from the next on."""
 
+    # As `_arrange` last found them.
+    _params: list[Tensor]
+    _members: tuple[tuple[Any, ...], bytes]
+    _options: OptionWatch
+    _is_one_of_many: bool  # processes
+
     def __init__(self, ordinary: Engine, optimizer: Any) -> None:
         super().__init__(ordinary.tracers, ordinary.norm_group, ordinary.partitioner)
         self._optimizer = weakref.ref(optimizer)

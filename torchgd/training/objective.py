@@ -1,6 +1,7 @@
 """The loss of a model, on one batch or exactly on all the data, and the step that lowers it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -62,7 +63,8 @@ class Objective:
         """Return the loss over all the chunks, and with ``backward`` leave its gradient."""
         if self.whole and not (self.chunked and (self.by_class or self.by_element)):
             return self._joined(chunks, backward)
-        return self._accumulated(chunks, backward)
+        with getattr(self.optimizer, "accumulating", nullcontext)():
+            return self._accumulated(chunks, backward)
 
     def _joined(self, chunks: Batches, backward: bool) -> Tensor:
         """Call the loss once, on all the outputs, which is exact whatever the loss computes."""

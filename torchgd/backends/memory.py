@@ -78,6 +78,13 @@ def extent(tensor: Tensor) -> int:
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
+def span(tensor: Tensor) -> tuple[int, int]:
+    """Its address and extent, or zeros if it has no plain memory."""
+    return (
+        (tensor.data_ptr(), extent(tensor)) if is_plain(tensor) and not tensor.is_meta else (0, 0)
+    )
+
+
 def fits_storage(tensor: Tensor) -> bool:
     end = tensor.storage_offset() * tensor.itemsize + extent(tensor)
     return tensor.numel() == 0 or int(end) <= tensor.untyped_storage().nbytes()

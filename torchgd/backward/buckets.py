@@ -3,17 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from torchgd import compat
-from torchgd.backends import memory
 from torchgd.compiler.wrappers import Setting
-from torchgd.runtime import sharding
 from torchgd.runtime.engine import Engine, States
-from torchgd.runtime.overlaps import Regions
+from torchgd.runtime.overlaps import sharing_elements
 from torchgd.runtime.plan import Plan, Rows
 from torchgd.runtime.slot import Groups
 
@@ -71,11 +68,8 @@ def runs(rows: Rows, elements: int) -> Iterator[Rows]:
 
 def sharing_memory(params: Sequence[Tensor]) -> set[int]:
     """The ids of those that are listed twice, or have an element in common with another."""
-    shards = [(id(p), sharding.local(p)) for p in params if not is_lazy(p)]
-    plain = [(key, t) for key, t in shards if memory.is_plain(t) and not t.is_meta]
-    places = np.array([(t.data_ptr(), memory.extent(t)) for _, t in plain], np.int64)
-    regions = Regions(*places.reshape(-1, 2).T)
-    shared = {plain[at][0] for at in regions.overlapping(lambda at: plain[at][1])}
+    shaped = [param for param in params if not is_lazy(param)]
+    shared = {id(shaped[position]) for position in sharing_elements(shaped)}
     return shared | {key for key, count in Counter(map(id, params)).items() if count > 1}
 
 

@@ -57,11 +57,7 @@ class Ledger:
         self._names[index], self._cells[:, index] = names, 0
         if self._scanner:
             self._scanner.allow_keys(_plain_keys(written[0].device))
-        places = [
-            (t.data_ptr(), memory.extent(t)) if memory.is_plain(t) and not t.is_meta else (0, 0)
-            for t in written
-        ]
-        self._cells[1:, index, 1:width].T[:] = places
+        self._cells[1:, index, 1:width].T[:] = list(map(memory.span, written))
 
     def enter_gradient(self, index: int, grad: Tensor) -> None:
         self.addresses[index, 0] = grad.data_ptr() if memory.is_plain(grad) else 0

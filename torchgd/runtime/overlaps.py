@@ -1,13 +1,14 @@
 """Which tensors share memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import gcd
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
-from torchgd.backends.memory import extent
+from torchgd.backends.memory import extent, span
+from torchgd.runtime import sharding
 
 NEVER = np.array([np.iinfo(np.int64).max])
 
@@ -39,6 +40,13 @@ class Regions:
             )
             if is_shared
         ]
+
+
+def sharing_elements(tensors: Sequence[Tensor]) -> list[int]:
+    """The positions of those whose local memory has an element in common with another's."""
+    shards = list(map(sharding.local, tensors))
+    places = np.array(list(map(span, shards)), np.int64).reshape(-1, 2)
+    return Regions(*places.T).overlapping(shards.__getitem__)
 
 
 def _shared(tensors: list[Tensor]) -> list[bool]:

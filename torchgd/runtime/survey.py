@@ -1,17 +1,13 @@
 """What a step would do with each parameter, and what the last one did."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from torchgd.backends import memory
 from torchgd.compiler.wrappers import Setting
-from torchgd.runtime import sharding
 from torchgd.runtime.engine import Engine
-from torchgd.runtime.overlaps import Regions
+from torchgd.runtime.overlaps import sharing_elements
 from torchgd.runtime.slot import Groups, Slot, parameters
 
 SHARES_MEMORY = "eager", "shares memory with another parameter or state"
@@ -21,10 +17,12 @@ def survey(engine: Engine, groups: Groups, states: Mapping[Tensor, Any]) -> list
     """A slot for each parameter that could be stepped."""
     slots, setting = [], Setting.of(groups)
     for index, place in enumerate(parameters(groups)):
-        # As in torch.optim, a parameter without a gradient is nobody's concern.
         param, tracer = place[2], engine.tracers.of(place[1])
-        with suppress(*(TypeError, ValueError, RuntimeError) * (param.grad is None)):
+        try:
             slots.append(Slot(index, place, states.get(param, {}), tracer, setting))
+        except (TypeError, ValueError, RuntimeError):
+            if param.grad is not None:  # as in torch.optim, any other is nobody's concern
+                raise
     return slots
 
 
@@ -35,20 +33,12 @@ def backends(
     slots = survey(engine, groups, states)
     found = {slot.index: (slot.backend, slot.reason) for slot in slots}
     written = [
-        (slot.index, sharding.local(tensor))
+        (slot.index, tensor)
         for slot in slots
-        for tensor in (
-            slot.param,
-            *(states.get(slot.param, {}).get(e.name) for e in slot.program.entries),
-        )
+        for tensor in (slot.param, *states.get(slot.param, {}).values())
         if isinstance(tensor, Tensor)
-        and memory.is_plain(sharding.local(tensor))
-        and not tensor.is_meta
     ]
-    places = np.array([(t.data_ptr(), memory.extent(t)) for _, t in written], np.int64).reshape(
-        -1, 2
-    )
-    for position in Regions(*places.T).overlapping(lambda at: written[at][1]):
+    for position in sharing_elements([tensor for _, tensor in written]):
         found[written[position][0]] = SHARES_MEMORY
 
     served = engine.plan.served.values() if engine.plan else ()

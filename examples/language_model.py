@@ -77,9 +77,11 @@ def python_help() -> bytes:
 
 
 def make_optimizers(library: ModuleType, name: str, model: GPT) -> list[Optimizer]:
-    """Muon takes the hidden matrices, and leaves the rest to AdamW."""
+    """Muon takes the hidden matrices, and leaves the rest to AdamW. torch needs two optimizers."""
     if name == "AdamW":
         return [library.AdamW(model.parameters(), **ADAMW)]
+    if library is torchgd:
+        return [torchgd.muon_and_adamw(model, muon=MUON, adamw=ADAMW)]
     hidden = dict.fromkeys(p for p in model.layers.parameters() if p.ndim == 2)
     rest = [p for p in model.parameters() if p not in hidden]
     return [library.Muon(list(hidden), **MUON), library.AdamW(rest, **ADAMW)]

@@ -48,6 +48,9 @@ TORCH_SPELLING: dict[str, Callable[..., Optimizer]] = {
     "Momentum": torch.optim.SGD,
     "NAG": partial(torch.optim.SGD, nesterov=True),
 }
+ROW = "{:<19}{:<8}{:>9}{:>8}{:>11}{:>8}{:>15}"
+# A bar is drawn only on a terminal: in a pipe or a file every redraw would stay.
+progress = partial(tqdm, leave=False, disable=None)
 
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "mlp": lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)),
@@ -72,6 +75,9 @@ class Run:
     step_seconds: list[float] = field(default_factory=list)
 
 
+Runs = dict[str, tuple[Run, Run | None]]
+
+
 def train(make: Callable[..., Optimizer], data: Mnist, args: argparse.Namespace, label: str) -> Run:
     torch.manual_seed(args.seed)
     model = MODELS[args.model]().to(args.device)
@@ -82,7 +88,7 @@ def train(make: Callable[..., Optimizer], data: Mnist, args: argparse.Namespace,
     for epoch in range(1, args.epochs + 1):
         batches = torch.randperm(samples).to(args.device).split(args.batch_size or samples)
         total_loss = 0.0
-        for batch in tqdm(batches, f"{label}, epoch {epoch}/{args.epochs}", leave=False):
+        for batch in progress(batches, f"{label}, epoch {epoch}/{args.epochs}"):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(data.train_x[batch]), data.train_y[batch])
             loss.backward()
@@ -116,7 +122,7 @@ def train_both(name: str, data: Mnist, args: argparse.Namespace) -> tuple[Run, R
     return ours, train(partial(built_in, **options), data, args, f"torch {name}")
 
 
-def print_table(runs: dict[str, tuple[Run, Run | None]], title: str) -> None:
+def table_row(name: str, pair: tuple[Run, Run | None]) -> str:
     def accuracy(run: Run | None) -> str:
         return f"{run.accuracies[-1]:.2f}" if run else "-"
 
@@ -124,33 +130,48 @@ def print_table(runs: dict[str, tuple[Run, Run | None]], title: str) -> None:
         later_steps = run.step_seconds[1:] if run else []
         return f"{statistics.median(later_steps) * 1e6:.0f}" if later_steps else "-"
 
-    row = "{:<19}{:<8}{:>9}{:>8}{:>11}{:>8}{:>15}".format
-    print(f"{title}\n\n{'test accuracy, %':>44}{'median step, µs':>19}{'first step, s':>15}")
-    print(row("optimizer", "backend", "torchgd", "torch", "torchgd", "torch", "torchgd"))
-    for name, pair in runs.items():
-        backend = torchgd.explain(pair[0].optimizer)[0].backend
-        first_step = f"{pair[0].step_seconds[0]:.2f}"
-        print(row(name, backend, *map(accuracy, pair), *map(step_time, pair), first_step))
+    backend = torchgd.explain(pair[0].optimizer)[0].backend
+    first_step = f"{pair[0].step_seconds[0]:.2f}"
+    return ROW.format(name, backend, *map(accuracy, pair), *map(step_time, pair), first_step)
+
+
+def train_all(names: list[str], data: Mnist, args: argparse.Namespace) -> Runs:
+    """Print each optimizer's row of the table as soon as it has trained."""
+    print(f"{'test accuracy, %':>44}{'median step, µs':>19}{'first step, s':>15}")
+    print(ROW.format("optimizer", "backend", "torchgd", "torch", "torchgd", "torch", "torchgd"))
+    runs = {}
+    for name in progress(names, "optimizers"):
+        runs[name] = train_both(name, data, args)
+        with tqdm.external_write_mode():
+            print(table_row(name, runs[name]), flush=True)
     print("\nThe first step compiles the kernel or reads it from disk; the median leaves it out.")
     if "Rprop" in runs:
         print("Rprop is made for exact gradients: try it with --batch-size all.")
+    return runs
 
 
-def plot_curves(runs: dict[str, tuple[Run, Run | None]], title: str, path: Path) -> None:
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
-    loss_axes, accuracy_axes = figure.subplots(1, 2)
-    for name, (ours, theirs) in runs.items():
+def plot_curves(runs: Runs, title: str, path: Path) -> None:
+    """Give each optimizer a panel, the most accurate first, with the others behind it in grey."""
+    columns = min(len(runs), 5)
+    rows = math.ceil(len(runs) / columns)
+    figure = Figure(figsize=(max(2.5 * columns, 7.5), 1.9 * rows + 1.5), layout="constrained")
+    ranked = sorted(runs, key=lambda name: runs[name][0].accuracies[-1], reverse=True)
+    for place, name in enumerate(ranked):
+        first = figure.axes[0] if place else None
+        ax = figure.add_subplot(rows, columns, place + 1, sharex=first, sharey=first, yscale="log")
+        ours, theirs = runs[name]
         epochs = range(1, len(ours.losses) + 1)
-        for run, style, label in (ours, ".-", name), (theirs, "x", None):
-            if run:
-                loss_axes.plot(epochs, run.losses, style, color=colour(name), label=label)
-                accuracy_axes.plot(epochs, run.accuracies, style, color=colour(name))
-    loss_axes.set(xlabel="epoch", ylabel="training loss", yscale="log")
-    accuracy_axes.set(xlabel="epoch", ylabel="test accuracy, %")
-    for axes in figure.axes:
-        axes.locator_params(axis="x", integer=True)
-    figure.legend(loc="outside right center", title="lines: torchgd\ncrosses: torch", frameon=False)
-    figure.suptitle(title)
+        for other in filter(name.__ne__, runs):
+            ax.plot(epochs, runs[other][0].losses, color="0.87", linewidth=0.8)
+        ax.plot(epochs, ours.losses, ".-", color=colour(name), linewidth=2)
+        if theirs:
+            ax.plot(epochs, theirs.losses, "x", color="black")
+        ax.set_title(f"{name}: {ours.accuracies[-1]:.1f}%", fontsize="medium")
+        ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+        ax.tick_params(which="both", labelleft=place % columns == 0)
+    figure.supxlabel("epoch")
+    figure.supylabel("training loss")
+    figure.suptitle(f"{title}\nlines: torchgd, with its test accuracy; crosses: torch")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)
     print(f"The curves are in {path}.")
@@ -195,13 +216,12 @@ def main() -> None:
     except FileNotFoundError as error:
         raise SystemExit(error) from None
     names = list(OPTIONS) if "all" in args.optimizer else args.optimizer
-    runs = {name: train_both(name, data, args) for name in tqdm(names, "optimizers", leave=False)}
     title = (
         f"{args.model.upper()} on {data.source}: batch size {args.batch_size or 'all'}, "
         f"epochs {args.epochs}, {args.device}"
     )
-    print_table(runs, title)
-    plot_curves(runs, title, args.plot)
+    print(f"{title}\n")
+    plot_curves(train_all(names, data, args), title, args.plot)
 
 
 if __name__ == "__main__":

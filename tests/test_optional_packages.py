@@ -11,7 +11,7 @@ pytestmark = pytest.mark.ecosystem
 OPTIONAL = [
     *("PIL", "accelerate", "hypothesis", "lightning", "matplotlib", "mlxtend", "nbclient"),
     *("nbformat", "pandas", "sklearn", "torchvision", "tqdm", "transformers"),
-    *("prodigyopt", "schedulefree", "timm"),
+    *("prodigyopt", "schedulefree", "timm", "hydra", "jsonargparse", "omegaconf", "peft"),
 ]
 
 

@@ -12,6 +12,7 @@ from torchgd.combining.pair import muon_and_adamw
 from torchgd.descent import Path as Path  # not in __all__, where it would shadow pathlib's
 from torchgd.descent import minimize
 from torchgd.explanation import explain
+from torchgd.frameworks import for_trainer, unwrap
 from torchgd.language import Group, RuleError, State, Value
 from torchgd.optimizer import FusedOptimizer
 from torchgd.optimizers.adadelta import Adadelta
@@ -81,6 +82,7 @@ __all__ = [
     "ZScore",
     "explain",
     "fit",
+    "for_trainer",
     "lr_scheduler",
     "minimize",
     "muon_and_adamw",
@@ -88,6 +90,7 @@ __all__ = [
     "surfaces",
     "swa_utils",
     "testing",
+    "unwrap",
 ]  # fmt: skip
 
 

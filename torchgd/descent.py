@@ -7,11 +7,11 @@ from numbers import Integral
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from torchgd.arrays import as_tensor
-from torchgd.optimizers.newton import Newton
 from torchgd.optimizers.points import holding_result
+from torchgd.stepping import advance, descending, parameters_of, take_step
 
 __all__ = ["Path", "minimize"]
 
@@ -66,33 +66,30 @@ def minimize(
         raise TypeError("make_optimizer must build the optimizer: pass `lambda p: SGD(p, lr=...)`")
     point = _as_parameter(start)
     optimizer = make_optimizer([point])
-    if not any(p is point for group in optimizer.param_groups for p in group["params"]):
+    if point not in parameters_of(optimizer):
         raise ValueError("make_optimizer must build the optimizer on the parameters it is given")
     scheduler = make_scheduler(optimizer) if make_scheduler else None
 
-    def closure() -> Tensor:
-        optimizer.zero_grad()
+    def loss(backward: bool) -> Tensor:
         value = fn(point)
-        if not isinstance(optimizer, Newton):  # Newton differentiates the value itself.
+        if backward:
             value.backward(inputs=[point])  # Other tensors that fn uses keep their .grad.
         return value
 
     visits = [_visit(fn, point, optimizer)]
     if not _is_finite(visits[0]):
         raise ValueError(f"fn or start is not finite: fn({start}) is {visits[0][1].item()}")
-    for _ in range(steps):
-        try:
-            optimizer.step(closure)  # type: ignore[arg-type]
-        except FloatingPointError:  # Newton refuses a step that other rules would take to NaN.
-            break
-        visit = _visit(fn, point, optimizer)
-        if not _is_finite(visit):
-            break
-        visits.append(visit)
-        if isinstance(scheduler, ReduceLROnPlateau):
-            scheduler.step(visit[1].item())
-        elif scheduler is not None:
-            scheduler.step()
+    with descending(optimizer):
+        for _ in range(steps):
+            try:
+                take_step(optimizer, loss)
+            except FloatingPointError:  # Newton refuses a step that other rules would take to NaN.
+                break
+            visit = _visit(fn, point, optimizer)
+            if not _is_finite(visit):
+                break
+            visits.append(visit)
+            advance(scheduler, visit[1])
 
     points, values = map(torch.stack, zip(*visits, strict=True))
     return Path(points, values, type(optimizer).__name__, diverged=len(visits) <= steps)

@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from torchgd.combining.combined import Combined
 from torchgd.compiler.tracers import MEMBER
 from torchgd.engine_optimizer import EngineOptimizer
+from torchgd.frameworks import unwrap
 from torchgd.runtime import survey
 from torchgd.runtime.slot import parameters
 
@@ -55,10 +56,7 @@ def explain(optimizer: torch.optim.Optimizer) -> Explanation:
 
     For a `Combined`, also say which member has the parameter.
     """
-    inner: Any = optimizer
-    for wrapped in ("optimizer", "optim"):  # as Lightning, accelerate and ZeRO call it
-        while hasattr(inner, wrapped):
-            inner = getattr(inner, wrapped)
+    inner = unwrap(optimizer)
     if not isinstance(inner, torch.optim.Optimizer):
         raise TypeError(f"explain takes an optimizer, not {type(inner).__name__}")
     found, reason = {}, f"{type(inner).__name__} is not a fused optimizer"

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
 import torch
 
@@ -17,33 +17,34 @@ if TYPE_CHECKING:
 _NUMBER_OR_FLAG = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 
+# NotRequired repeats total=False for LightningCLI: jsonargparse 4 reads only the former.
 class Extras(TypedDict, total=False):
     """The options that torch.optim lacks."""
 
-    max_grad_norm: float | None
+    max_grad_norm: NotRequired[float | None]
     """Scale the gradients, as they are read, so that their global norm is at most this."""
-    skip_nonfinite: bool
+    skip_nonfinite: NotRequired[bool]
     """Change nothing when a gradient holds NaN or inf."""
-    norm_group: "ProcessGroup | Literal['world'] | None"
+    norm_group: NotRequired["ProcessGroup | Literal['world'] | None"]
     """The processes that each hold a part of the parameters, as plain tensors."""
-    master_weights: bool
+    master_weights: NotRequired[bool]
     """Keep the low bits that 16-bit weights lack."""
-    state_dtype: torch.dtype | None
+    state_dtype: NotRequired[torch.dtype | None]
     """Store the state as torch.float32 or torch.bfloat16."""
 
 
 class Options(Extras, total=False):
     """The extras, and the options that torch.optim's classes have in common."""
 
-    maximize: bool
+    maximize: NotRequired[bool]
     """Ascend the gradient."""
-    fused: bool | None
+    fused: NotRequired[bool | None]
     """False uses plain torch operations. True also takes over GradScaler's unscaling."""
-    foreach: bool | None
+    foreach: NotRequired[bool | None]
     """Accepted and stored."""
-    capturable: bool
+    capturable: NotRequired[bool]
     """Allow capture in a CUDA graph."""
-    differentiable: bool
+    differentiable: NotRequired[bool]
     """Let autograd through the step."""
 
 

@@ -113,7 +113,7 @@ def test_the_wrong_number_of_features_does_not_broadcast(scaler, x):
         (torch.ones(0, 2), ValueError, "no data"),
         ([], ValueError, "no data"),
         ([torch.ones(2, 2), torch.ones(2, 1)], ValueError, "disagree"),
-        ([[1.0, 2.0]], TypeError, "tensor"),
+        ([{"x": 1.0}], TypeError, "tensor"),
         (list(torch.ones(3, 2)), ValueError, "looks like one sample"),
         ((torch.ones(3), torch.ones(3)), ValueError, "looks like one sample"),
         ([(torch.ones(1, 2, 2), 7)], ValueError, "looks like one sample"),

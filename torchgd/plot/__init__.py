@@ -6,8 +6,9 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("torchgd.plot needs matplotlib: pip install matplotlib") from error
 
 from torchgd.plot.animation import GifWriter, race
-from torchgd.plot.curves import losses
+from torchgd.plot.curves import losses, metric
+from torchgd.plot.line import function
 from torchgd.plot.maps import contours, surface
 from torchgd.plot.style import colour
 
-__all__ = ["GifWriter", "colour", "contours", "losses", "race", "surface"]
+__all__ = ["GifWriter", "colour", "contours", "function", "losses", "metric", "race", "surface"]

@@ -1,4 +1,4 @@
-"""Loss curves."""
+"""Curves of the loss and of metrics."""
 
 from collections.abc import Mapping, Sequence
 
@@ -33,8 +33,8 @@ def losses(
     series = [item for label, curve in labelled for item in _series(label, curve)]
     if any(values.ndim != 1 for _, values in series):
         raise ValueError("A curve is one row of numbers. For several, pass a dict of curves.")
-    if not series or not all(np.isfinite(values[:1]).any() for _, values in series):
-        raise ValueError("losses needs at least one curve, and each must start with a finite value")
+    if not series or not all(np.isfinite(values).any() for _, values in series):
+        raise ValueError("losses needs at least one curve, and each must have a finite value")
     shown = np.concatenate([_before_blow_up(values) for _, values in series])
     if log is None:
         log = bool(shown.min() >= 0 and shown.max() > 0)
@@ -49,7 +49,40 @@ def losses(
     if len(shown) < sum(len(values) for _, values in series):
         visible = shown[shown > 0] if log else shown
         ax.set_ylim(*_padded(visible.min(), visible.max(), log))
-    ax.set(xlabel="epoch" if by_epoch else "step", ylabel="loss")
+    return _finished(ax, "epoch" if by_epoch else "step", "loss")
+
+
+def metric(
+    histories: History | Sequence[History] | Mapping[str, History],
+    name: str,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a metric that ``fit`` recorded, on the training data and on any validation data.
+
+    Args:
+        histories: one history, several, or a mapping from label to history.
+        name: the metric's name.
+        ax: the axes to draw on.
+    """
+    series = []
+    for label, history in with_labels(histories):
+        if not isinstance(history, History):
+            raise TypeError(f"Expected histories as fit returns them, got {type(history).__name__}")
+        if name not in history.metrics:
+            raise ValueError(f"{label} has the metrics {list(history.metrics)}, but not {name!r}")
+        series += _both(label, history.metrics[name], history.validation_metrics.get(name))
+    if not series:
+        raise ValueError("metric needs at least one history")
+    ax = ax or new_axes()
+    for (label, values), style in zip(series, styles(series), strict=True):
+        marker = "o" if len(values) == 1 else ""
+        ax.plot(np.arange(len(values)) + 1, values, label=label, marker=marker, **style)
+    return _finished(ax, "epoch", name)
+
+
+def _finished(ax: Axes, xlabel: str, ylabel: str) -> Axes:
+    ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.grid(alpha=0.25)
     add_legend(ax)
@@ -59,10 +92,14 @@ def losses(
 def _series(label: str, curve: Curve) -> list[tuple[str, np.ndarray]]:
     if not isinstance(curve, History):
         return [(label, as_array(curve.values if isinstance(curve, Path) else curve))]
-    series = [(label, as_array(curve.loss))]
-    if curve.validation_loss:
-        series.append((f"{label}, validation", as_array(curve.validation_loss)))
-    return series
+    return _both(label, curve.loss, curve.validation_loss)
+
+
+def _both(
+    label: str, training: list[float], validation: list[float] | None
+) -> list[tuple[str, np.ndarray]]:
+    held_out = [(f"{label}, validation", as_array(validation))] if validation else []
+    return [(label, as_array(training)), *held_out]
 
 
 def _before_blow_up(values: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from mpl_toolkits.mplot3d import Axes3D
 
 from torchgd.descent import Function, Path
 from torchgd.plot.style import add_legend, as_array, new_axes, styles, with_labels
-from torchgd.surfaces import Limits, Surface
+from torchgd.surfaces import Limits, Pair, Surface
 
 Paths = Path | Sequence[Path] | Mapping[str, Path]
 
@@ -57,7 +57,7 @@ def surface(
     for (label, path), style in zip(labelled, styles(labelled), strict=True):
         points = as_array(path.points)
         points = np.where(_distance_outside(points, limits)[:, None] > 0, np.nan, points)
-        ax.plot(*points.T, as_array(path.values), label=label, **style, **_dots(points))
+        ax.plot(*points.T, as_array(path.values), label=label, **style, **dots(points))
         ax.plot(*points.T, floor, linewidth=1, alpha=0.6, **style)
     ax.set(xlim=limits[0], ylim=limits[1], zlim=(floor, z.max()))
     ax.set(xlabel="θ₁", ylabel="θ₂", zlabel="loss")
@@ -86,8 +86,8 @@ def draw_map(
 
     trails = []
     for (label, path), style in zip(labelled, styles(labelled), strict=True):
-        points = _until_far_outside(as_array(path.points), limits)
-        trails += ax.plot(*points.T, label=label, linewidth=1.4, **style, **_dots(points))
+        points = until_far_outside(as_array(path.points), limits)
+        trails += ax.plot(*points.T, label=label, linewidth=1.4, **style, **dots(points))
         ax.plot(*points[0], "o", color="white", markeredgecolor="black", zorder=3)
     if isinstance(fn, Surface):
         for minimum in fn.minima:
@@ -98,18 +98,23 @@ def draw_map(
     return ax, trails
 
 
-def labelled_paths(paths: Paths) -> list[tuple[str, Path]]:
+def labelled_paths(paths: Paths, variables: int = 2) -> list[tuple[str, Path]]:
     labelled = with_labels(paths)
     for label, path in labelled:
         if not isinstance(path, Path):
             raise TypeError(f"Expected paths as minimize returns them, got {type(path).__name__}")
-        if path.points.shape[1:] != (2,):
-            shape = tuple(path.points.shape[1:])
-            raise ValueError(f"Only points of shape (2,) can be drawn, but {label} has {shape}")
+        shape = tuple(path.points.shape[1:])
+        if variables == 1 and path.points[0].numel() != 1:
+            raise ValueError(f"function draws points of one number, but {label} has shape {shape}")
+        if variables == 2 and shape != (2,):
+            raise ValueError(
+                f"Only points of shape (2,) can be drawn, but {label} has {shape}. "
+                "For one variable, use plot.function."
+            )
     return labelled
 
 
-def _dots(points: np.ndarray) -> dict[str, Any]:
+def dots(points: np.ndarray) -> dict[str, Any]:
     """Mark every step of a short path, and only the end of a long one."""
     if len(points) <= _MOST_MARKED_POINTS:
         return {"marker": "o", "markersize": 3}
@@ -119,9 +124,16 @@ def _dots(points: np.ndarray) -> dict[str, Any]:
 def _sample(
     fn: Function, limits: Limits, labelled: list[tuple[str, Path]]
 ) -> tuple[np.ndarray, np.ndarray, np.ma.MaskedArray]:
-    """Evaluate ``fn`` on a grid, in the dtype and on the device where the paths ran."""
     x, y = np.meshgrid(*(np.linspace(low, high, _GRID_SIDE) for low, high in limits))
-    points = torch.from_numpy(np.stack([x.ravel(), y.ravel()], axis=1))
+    z = evaluate(fn, np.stack([x.ravel(), y.ravel()], axis=1), labelled, limits)
+    return x, y, z.reshape(x.shape)
+
+
+def evaluate(
+    fn: Function, grid: np.ndarray, labelled: list[tuple[str, Path]], limits: object
+) -> np.ma.MaskedArray:
+    """Evaluate ``fn`` at each point, in the dtype and on the device where the paths ran."""
+    points = torch.from_numpy(grid)
     if labelled:
         points = points.to(labelled[0][1].points)
     with torch.no_grad():
@@ -131,7 +143,7 @@ def _sample(
             z = torch.stack([fn(point) for point in points])
     if not z.isfinite().any():
         raise ValueError(f"fn has no finite value within the limits {limits}")
-    return x, y, np.ma.masked_invalid(as_array(z).reshape(x.shape))
+    return np.ma.masked_invalid(as_array(z).reshape(len(grid)))
 
 
 def _levels(z: np.ma.MaskedArray) -> np.ndarray:
@@ -145,15 +157,21 @@ def _frame(fn: Function, labelled: list[tuple[str, Path]]) -> Limits:
         return fn.limits
     if not labelled:
         raise ValueError("Give limits=((x_min, x_max), (y_min, y_max)), or a path to frame")
+    x_range, y_range = frame_around(labelled)
+    return x_range, y_range
+
+
+def frame_around(labelled: list[tuple[str, Path]]) -> list[Pair]:
+    """A range for each variable."""
     paths = [path for _, path in labelled]
     settled = [path.points for path in paths if not _runs_away(path)]
     # With nothing better to frame, the first steps show how the divergence begins.
     openings = [path.points[: 1 if settled else 4] for path in paths]
-    points = np.concatenate([as_array(part) for part in settled + openings])
+    points = np.concatenate([as_array(part).reshape(len(part), -1) for part in settled + openings])
     low, high = points.min(axis=0), points.max(axis=0)
     span = high - low
     margin = 0.25 * np.where(span > 0, span, span.max() or 1)
-    return (low[0] - margin[0], high[0] + margin[0]), (low[1] - margin[1], high[1] + margin[1])
+    return list(zip(low - margin, high + margin, strict=True))
 
 
 def _runs_away(path: Path) -> bool:
@@ -162,13 +180,13 @@ def _runs_away(path: Path) -> bool:
     return path.diverged or (len(strides) > 1 and strides[-1] == strides.max() > 10 * strides[0])
 
 
-def _distance_outside(points: np.ndarray, limits: Limits) -> np.ndarray:
+def _distance_outside(points: np.ndarray, limits: Sequence[Pair]) -> np.ndarray:
     """How far outside the frame each point is, in frame widths; negative inside it."""
     low, high = np.sort(limits).T
     return (np.maximum(low - points, points - high) / (high - low)).max(axis=1)
 
 
-def _until_far_outside(points: np.ndarray, limits: Limits) -> np.ndarray:
+def until_far_outside(points: np.ndarray, limits: Sequence[Pair]) -> np.ndarray:
     """Cut a path that leaves for good, or its swings would hatch the whole frame."""
     gone = np.minimum.accumulate(_distance_outside(points, limits)[::-1])[::-1] > 1
     return points[: gone.argmax() + 1] if gone.any() else points

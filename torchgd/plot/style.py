@@ -7,10 +7,10 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from torchgd.arrays import as_tensor, column_names
 from torchgd.descent import Path
 from torchgd.training import History
 
@@ -56,12 +56,12 @@ def colour(name: str) -> str:
 
 
 def with_labels(items: Any) -> list[tuple[str, Any]]:
-    if isinstance(items, Mapping):
+    if isinstance(items, Mapping) or column_names(items) is not None:
         pairs = [(str(label), item) for label, item in items.items()]
     elif isinstance(items, Sequence) and all(isinstance(item, Path | History) for item in items):
         pairs = [(item.name, item) for item in items]
     else:
-        pairs = [(getattr(items, "name", "loss"), items)]
+        pairs = [(str(getattr(items, "name", None) or "loss"), items)]
     return [
         (f"{label} (diverged)" if getattr(item, "diverged", False) else label, item)
         for label, item in pairs
@@ -91,5 +91,8 @@ def add_legend(ax: Axes, *, beside: bool = False) -> None:
         ax.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
-def as_array(values: Tensor | Sequence[float]) -> np.ndarray:
-    return torch.as_tensor(values, dtype=torch.float64).numpy(force=True)
+def as_array(values: Any) -> np.ndarray:
+    """In float64, with NaN, which plots leave out, for what is missing or masked."""
+    if isinstance(values, list | tuple):  # losses that were kept as tensors, on any device
+        values = [value.tolist() if isinstance(value, Tensor) else value for value in values]
+    return as_tensor(values, keep_missing=True).double().numpy(force=True)

@@ -45,6 +45,7 @@ def interleave(
     seconds: float = 0,
     rounds: int = 3,
     turn_seconds: float = 0.01,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
     """Time the tasks for at least `rounds` rounds and `seconds`; each turn gives one sample."""
     samples: dict[str, list[float]] = {name: [] for name in tasks}
@@ -55,23 +56,23 @@ def interleave(
     while len(samples[order[0]]) < rounds or time.perf_counter() < deadline:
         shuffle(order)
         for name in order:
-            samples[name].append(_take_turn(tasks[name], device, turn_seconds))
+            samples[name].append(_take_turn(tasks[name], device, turn_seconds, clock))
     return {name: Timing.of(turns) for name, turns in samples.items()}
 
 
-def _take_turn(task: Task, device: str, seconds: float) -> float:
+def _take_turn(task: Task, device: str, seconds: float, clock: Callable[[], float]) -> float:
     runs: list[float] = []
     deadline = time.perf_counter() + seconds
     while not runs or time.perf_counter() < deadline:
         task.prepare()
-        start = _clock(device)
+        start = _read(clock, device)
         task.run()
-        runs.append(_clock(device) - start)
+        runs.append(_read(clock, device) - start)
     return statistics.median(runs)
 
 
-def _clock(device: str) -> float:
-    """Wall time once the device is idle, so that both host and device work count."""
+def _read(clock: Callable[[], float], device: str) -> float:
+    """The time once the device is idle, so that both host and device work count."""
     if device != "cpu":
         torch.accelerator.synchronize(device)
-    return time.perf_counter()
+    return clock()

@@ -1,6 +1,6 @@
 """Every kind of data that ``fit`` takes, as batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice, repeat
 from typing import Any, TypeVar
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
-from torchgd.arrays import as_tensor
+from torchgd.arrays import as_tensor, first_place, in_column_order
 
 T = TypeVar("T")
 Batch = tuple[Tensor, Tensor]
-Data = Batch | Dataset[Any] | Iterable[Any]
+Data = tuple[Any, Any] | Dataset[Any] | Iterable[Any]
+Columns = Sequence[list[str] | None]
 
 _GATHERED_ELEMENTS = 1 << 14
 
@@ -21,12 +22,19 @@ _GATHERED_ELEMENTS = 1 << 14
 class Batches:
     """Any kind of data as ``(inputs, targets)`` batches. Each iteration is a new pass."""
 
-    def __init__(self, data: Any, size: int, like: Tensor, *, shuffle: bool) -> None:
-        """`like` gives the device of the batches, and the dtype of floating-point arrays."""
+    def __init__(
+        self, data: Any, size: int, device: torch.device, columns: Columns, *, shuffle: bool
+    ) -> None:
+        """`columns` has the order for a table of inputs, and for one of targets."""
+        # Parts that were not tensors stay unrounded here, and take their dtype when they are used.
+        self.converted_inputs = self.converted_targets = False
         if type(data) is TensorDataset:  # Indexing its tensors beats collating its samples.
             data = data.tensors
         if _is_pair(data):
-            data = _as_batch([_whole(part, like.dtype) for part in data])
+            if len(data) == 2:
+                self._note_kinds(*data)
+                data = [as_tensor(part) for part in map(in_column_order, data, columns)]
+            data = _as_batch(data)
         elif not _holds_samples(data):
             raise TypeError(
                 "Expected (inputs, targets), a Dataset, a DataLoader or a stream of samples, "
@@ -34,7 +42,7 @@ class Batches:
             )
         if not _is_stream(data) and len(data[0] if _is_pair(data) else data) == 0:
             raise ValueError("The data holds no samples")
-        self.data, self.size, self.device, self.shuffle = data, size, like.device, shuffle
+        self.data, self.size, self.device, self.shuffle = data, size, device, shuffle
 
     def __iter__(self) -> Iterator[Batch]:
         """Yield the batches on the model's device."""
@@ -45,6 +53,18 @@ class Batches:
     def unmoved(self) -> Iterable[Batch]:
         """Yield the batches where the data keeps them, and tensors in their own order."""
         return self._slices if _is_pair(self.data) else map(_as_batch, self._collated())
+
+    def first_flaw(self) -> str:
+        """A sentence on where whole tensors or arrays are not finite, if they are."""
+        parts = zip(("inputs", "targets"), self.data, strict=True) if _is_pair(self.data) else ()
+        for name, part in parts:
+            if part.layout == torch.strided and (bad := ~part.isfinite()).any():
+                return f" The {name} hold NaN or inf{first_place(bad)}."
+        return ""
+
+    def _note_kinds(self, inputs: Any, targets: Any) -> None:
+        self.converted_inputs = not isinstance(inputs, Tensor)
+        self.converted_targets = not isinstance(targets, Tensor)
 
     @cached_property
     def _slices(self) -> list[Batch]:
@@ -66,21 +86,39 @@ class Batches:
         if isinstance(data, DataLoader):
             return data
         samples = iter(data) if _is_stream(data) else (data[i] for i in self._order(len(data)))
-        return map(default_collate, iter(lambda: list(islice(samples, self.size)), []))
+        return map(self._collate, iter(lambda: list(islice(samples, self.size)), []))
+
+    def _collate(self, samples: list[Any]) -> Any:
+        match samples[0]:
+            case (inputs, targets):
+                self._note_kinds(inputs, targets)
+                return [_stack(parts) for parts in zip(*samples, strict=True)]
+        return None
 
     def _order(self, length: int) -> Iterable[int]:
         return torch.randperm(length).tolist() if self.shuffle else range(length)
 
 
+def _stack(parts: Sequence[Any]) -> Any:
+    first = parts[0][0] if isinstance(parts[0], list | tuple) and parts[0] else parts[0]
+    return default_collate(list(parts)) if isinstance(first, Tensor | dict) else as_tensor(parts)
+
+
 def _is_pair(data: Any) -> bool:
-    """Whether ``data`` is whole tensors or arrays, rather than a list of samples."""
-    return isinstance(data, tuple | list) and len(data) > 0 and hasattr(data[0], "shape")
+    """Whether ``data`` is whole tensors, arrays or lists, rather than a list of samples."""
+    if not isinstance(data, tuple | list) or len(data) == 0:
+        return False
+    if hasattr(data[0], "shape"):
+        return True
+    if len(data) != 2 or not isinstance(data[0], list | tuple | range):
+        return False
+    could_be_samples = len(data[0]) == 2 and not hasattr(data[1], "shape")
+    return not could_be_samples or (isinstance(data, tuple) and isinstance(data[0], list))
 
 
-def _whole(part: Any, dtype: torch.dtype) -> Tensor:
-    tensor = as_tensor(part)
-    is_float_array = tensor.is_floating_point() and not isinstance(part, Tensor)
-    return tensor.to(dtype) if is_float_array else tensor
+def whole_parts(data: Any) -> Sequence[Any]:
+    """The inputs and the targets, or None for each if the data comes sample by sample."""
+    return data if _is_pair(data) and len(data) == 2 else (None, None)
 
 
 def _holds_samples(data: Any) -> bool:
@@ -103,6 +141,18 @@ def _as_batch(batch: Any) -> Batch:
         "The data must give pairs of an input and a target, which batch into two tensors whose "
         "first dimension counts the samples"
     )
+
+
+def join(*chunks: Tensor) -> Tensor:
+    if len(chunks) == 1:
+        return chunks[0]
+    try:
+        return torch.cat(torch.atleast_1d(chunks))  # squeeze() leaves a lone sample no dimension.
+    except (RuntimeError, TypeError) as error:
+        error.add_note(
+            "Batch descent and metrics join all the batches, so their shapes must agree."
+        )
+        raise
 
 
 def in_epochs(one_pass: Iterable[T], epochs: int, steps: int | None) -> Iterator[Iterable[T]]:

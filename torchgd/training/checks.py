@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
+from torchgd.stepping import parameters_of
 from torchgd.training.batches import Data
-from torchgd.training.objective import parameters_of
 
 
 def check_counts(**counts: Any) -> None:
@@ -48,6 +48,13 @@ def check_batching(
         )
     if isinstance(validation, Iterator):
         raise ValueError("validation is read every epoch, but an iterator can be read only once")
+
+
+def check_averaging(validate_averaged: bool, validation: Data | None, optimizer: Optimizer) -> None:
+    if validate_averaged and validation is None:
+        raise ValueError("validate_averaged needs validation data")
+    if validate_averaged and all(g.get("ema_decay") is None for g in optimizer.param_groups):
+        raise ValueError("validate_averaged needs an optimizer of torchgd's with an ema_decay")
 
 
 def schedules_by_step(

@@ -19,6 +19,9 @@ class History:
         lr: the first parameter group's learning rate as the epoch began.
         converged: whether training stopped because ``patience`` epochs brought no new best loss.
         name: the optimizer's class name, which plots use as the label.
+        metrics: each metric by name, on the same outputs as ``loss``.
+        validation_metrics: the same, on the outputs of ``validation_loss``.
+        best_epoch: the epoch, counted from 1, with the best of the losses that patience watches.
     """
 
     loss: list[float] = field(default_factory=list)
@@ -26,6 +29,12 @@ class History:
     lr: list[float] = field(default_factory=list)
     converged: bool = False
     name: str = "loss"
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    validation_metrics: dict[str, list[float]] = field(default_factory=dict)
+    best_epoch: int | None = None
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(vars(History()) | state)  # an older pickle has fewer fields
 
 
 class Tally:
@@ -34,46 +43,47 @@ class Tally:
     def __init__(self, epoch: int, lr: float, *, sums: bool, skips: bool) -> None:
         """With `skips`, the optimizer passes over a batch whose loss is not finite."""
         self.epoch, self.lr, self.sums, self.skips = epoch, lr, sums, skips
-        self.steps = self.samples = 0
-        self.total = self.first = 0.0
-        self.unread: list[tuple[Tensor, int]] = []
+        self.steps = 0
+        self.terms = self.total = self.first = 0.0
+        self.unread: list[tuple[Tensor, Tensor | int]] = []
 
-    def add(self, loss: Tensor, samples: int) -> None:
+    def add(self, loss: Tensor, terms: Tensor | int) -> None:
+        """`terms` is what the loss divided by."""
         self.steps += 1
         if loss.is_cpu:
-            self._count(loss.item(), samples)
+            self._count(loss.item(), float(terms))
             return
         # Reading a loss off a GPU stalls its queue, so only the first step and a few others do.
-        self.unread.append((loss.detach(), samples))
+        self.unread.append((loss.detach(), terms))
         if self.steps % _STEPS_BETWEEN_GPU_READS == 1:
             self._read()
 
     def loss(self) -> float:
         self._read()
-        if self.steps and not self.samples:  # every batch was skipped
+        if self.steps and not self.terms:  # every batch was skipped
             raise FloatingPointError(self._not_finite(math.nan))
-        if not self.samples:
+        if not self.terms:
             raise ValueError(f"The data gave no samples in epoch {self.epoch}")
-        return self.total if self.sums else self.total / self.samples
+        return self.total if self.sums else self.total / self.terms
 
     def opening_loss(self) -> float:
         """The loss before the first step, on the scale of an epoch's loss."""
         return self.first * (self.steps if self.sums else 1)
 
     def _read(self) -> None:
-        for loss, samples in self.unread:
-            self._count(loss.item(), samples)
+        for loss, terms in self.unread:
+            self._count(loss.item(), float(terms))
         self.unread.clear()
 
-    def _count(self, value: float, samples: int) -> None:
+    def _count(self, value: float, terms: float) -> None:
         if not math.isfinite(value):
             if self.skips:
                 return
             raise FloatingPointError(self._not_finite(value))
-        if not self.samples:
+        if not self.terms:
             self.first = value
-        self.total += value if self.sums else value * samples
-        self.samples += samples
+        self.total += value if self.sums else value * terms
+        self.terms += terms
 
     def _not_finite(self, value: float) -> str:
         advice = "check the data and the model for NaN or inf."

@@ -31,6 +31,8 @@ class Status:
         line += f"  step {step}" if step else ""
         line += f"  loss {history.loss[-1]:.4g}" if history.loss else ""
         line += f"  validation {history.validation_loss[-1]:.4g}" if history.validation_loss else ""
+        for name, values in (history.validation_metrics or history.metrics).items():
+            line += f"  {name} {values[-1]:.4g}"
         line += "  converged" if history.converged else ""
         sys.stderr.write(f"\r{line:<72}" if self.in_place else f"{line}\n")
         sys.stderr.flush()

@@ -45,8 +45,8 @@ def task(
 
 def measure(shapes: Shapes, device: str, rounds: int) -> list[Row]:
     tasks = {name: task(shapes, device, *case) for name, case in CASES.items()}
-    clock = time.process_time if device == "cpu" else time.perf_counter
-    timings = interleave(tasks, device, rounds=rounds, clock=clock)
+    now = time.process_time if device == "cpu" else time.perf_counter
+    timings = interleave(tasks, device, rounds=rounds, now=now)
     base = timings["Trainer clips"].median
     return [{"case": name, "time": t, "ratio": t.median / base} for name, t in timings.items()]
 

@@ -8,7 +8,18 @@ import pytest
 import torch
 
 import torchgd
-from benchmarks import fit, latency, muon, paths, precision, quality, runtime, step, training
+from benchmarks import (
+    fit,
+    latency,
+    muon,
+    paths,
+    precision,
+    quality,
+    runtime,
+    step,
+    trainer,
+    training,
+)
 from benchmarks.bandwidth import QUEUED_STEPS, Streams, bytes_moved
 from benchmarks.contenders import ORACLE, OURS, PACKAGE_OF, RULES, contenders, ours, torchs
 from benchmarks.modes import MODES
@@ -154,7 +165,7 @@ def test_queued_steps_get_other_gradients_and_no_wait_between_them(workload, mon
     trial, log = Trial(torchs("SGD"), workload), []
     trial.optimizer.register_step_pre_hook(lambda *_: log.append(trial.params[0].grad.data_ptr()))
     clock = timing._clock
-    monkeypatch.setattr(timing, "_clock", lambda device: log.append(None) or clock(device))
+    monkeypatch.setattr(timing, "_clock", lambda *given: log.append(None) or clock(*given))
     assert Streams("cpu", elements=100).share_when_queued(trial, moved=1000) > 0
     queues = [list(steps) for is_step, steps in groupby(log, bool) if is_step]
     assert {len(queue) for queue in queues} == {QUEUED_STEPS}
@@ -282,3 +293,8 @@ def test_the_hand_written_loop_does_the_work_of_fit(batch_size, monkeypatch):
         optimizer = torchgd.SGD(model.parameters(), lr=0.1)
         losses.append(train(fit.Problem(model, torch.nn.MSELoss(), data, optimizer), batch_size))
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_the_trainer_benchmark_times_every_case():
+    rows = trainer.measure([(4, 3), (3,)], "cpu", rounds=1)
+    assert {row["case"]: row["time"].samples for row in rows} == dict.fromkeys(trainer.CASES, 1)

@@ -106,3 +106,11 @@ def test_a_bad_argument_is_named(run_example, capsys, command):
 def test_a_directory_without_mnist_is_an_error(run_example):
     with pytest.raises(SystemExit, match="no unpacked MNIST"):
         run_example("--data nowhere")
+
+
+def test_piped_output_has_a_line_a_rule_and_no_bars(torchvision_root, capsys):
+    args = Namespace(seed=0, model="mlp", device="cpu", epochs=2, batch_size=5, lr=None)
+    mnist.train_all(["Adam", "SGD"], mnist_data.load_mnist(torchvision_root), args)
+    out, err = capsys.readouterr()
+    assert err == "" and "\r" not in out
+    assert [line.split()[0] for line in out.split("\n\n")[0].splitlines()[2:]] == ["Adam", "SGD"]

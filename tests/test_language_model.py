@@ -5,6 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from support import params_of
+
+import torchgd
 
 pytest.importorskip("matplotlib")
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -52,3 +56,10 @@ def test_a_bad_argument_is_named(run_example, capsys, command):
     with pytest.raises(SystemExit):
         run_example(command)
     assert command.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_both_libraries_give_muon_the_same_matrices():
+    model = language_model.GPT(8, 2, 16)
+    [pair] = language_model.make_optimizers(torchgd, "Muon", model)
+    separate = language_model.make_optimizers(torch.optim, "Muon", model)
+    assert [set(params_of(o)) for o in pair.members] == [set(params_of(o)) for o in separate]

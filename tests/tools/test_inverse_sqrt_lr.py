@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -71,3 +73,28 @@ def test_it_resumes_from_last_epoch():
     first = InverseSqrtLR(sgd(1.0))
     rates(first, 3)
     assert rates(InverseSqrtLR(first.optimizer, last_epoch=2), 2) == exactly([0.5, 5**-0.5])
+
+
+@pytest.mark.parametrize("make", [float, lambda lr: torch.tensor(lr, dtype=torch.float64)])
+@pytest.mark.parametrize("steps_taken", [0, 120])
+def test_it_resumes_from_its_own_state_alone(make, steps_taken):
+    first, second = InverseSqrtLR(sgd(make(1.0))), InverseSqrtLR(sgd(make(1.0)))
+    rates(first, 98)
+    rates(second, steps_taken)
+    second.load_state_dict(first.state_dict())
+    assert rates(second, 2) == exactly([99**-0.5, 0.1])
+
+
+@pytest.mark.parametrize("steps", [1, 3, 5])
+@pytest.mark.parametrize("join", [ChainedScheduler, partial(SequentialLR, milestones=[3])])
+def test_loading_keeps_the_rate_that_a_later_schedule_gave(join, steps):
+    def make():
+        optimizer = sgd(1.0)
+        stages = [InverseSqrtLR(optimizer), ExponentialLR(optimizer, 0.5)]
+        return join(optimizer=optimizer, schedulers=stages)
+
+    first, second = make(), make()
+    rates(first, steps)
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    second.load_state_dict(first.state_dict())
+    assert rates(second, 4) == rates(first, 4)

@@ -156,3 +156,41 @@ def test_input_that_cannot_be_drawn_is_named():
         plot.losses([[3, 2, 1], [4, 2, 1]])
     with pytest.raises(ValueError, match="no finite value"):
         plot.contours(lambda p: p.sum() * torch.nan, limits=((0, 1), (0, 1)))
+
+
+@pytest.mark.parametrize("start", [2.0, [2.0]])
+def test_a_function_of_one_variable_is_drawn_with_its_paths(start):
+    paths = {
+        str(lr): torchgd.minimize(torch.square, start, partial(torch.optim.SGD, lr=lr), steps=30)
+        for lr in (0.25, 9)
+    }
+    ax = plot.function(torch.square, paths)
+    graph, steps = (line.get_xydata() for line in ax.lines[:2])
+    assert graph[:, 1] == pytest.approx(graph[:, 0] ** 2)
+    assert steps[:3].tolist() == [[2, 4], [1, 1], [0.5, 0.25]]
+    assert ax.get_xlim() == pytest.approx((-0.5, 2.5)) and ax.get_ylim()[1] < 7
+    with pytest.raises(ValueError, match=r"plot\.function"):
+        plot.contours(torch.square, paths)
+
+
+def test_a_function_alone_needs_limits():
+    assert plot.function(torch.sin, limits=(0, 3)).get_xlim() == (0, 3)
+    for limits in (None, (1, 1), ((0, 1), (0, 1))):
+        with pytest.raises(ValueError, match="limits"):
+            plot.function(torch.sin, limits=limits)
+
+
+def test_a_metric_is_drawn_for_training_and_validation():
+    history = torchgd.History(metrics={"f1": [0.5, 0.75]}, validation_metrics={"f1": [0.25, 0.5]})
+    lines = [line.get_xydata().tolist() for line in plot.metric(history, "f1").lines]
+    assert lines == [[[1, 0.5], [2, 0.75]], [[1, 0.25], [2, 0.5]]]
+    with pytest.raises(ValueError, match=r"\['f1'\], but not 'auc'"):
+        plot.metric(history, "auc")
+
+
+def test_a_table_gives_a_curve_a_column_and_what_is_missing_leaves_a_gap():
+    table = pytest.importorskip("pandas").DataFrame({"a": [3, None, 1], "b": [None, 2, 1]})
+    ax = plot.losses(table.astype("Float64"))
+    assert [line.get_label() for line in ax.lines] == ["a", "b"]
+    for line in (ax.lines[0], plot.losses(np.ma.masked_equal([3, 9, 1], 9)).lines[0]):
+        np.testing.assert_equal(line.get_ydata(), [3, np.nan, 1])

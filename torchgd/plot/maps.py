@@ -176,7 +176,9 @@ def frame_around(labelled: list[tuple[str, Path]]) -> list[Pair]:
 
 def _runs_away(path: Path) -> bool:
     """Whether a path overflowed, or was still speeding up at ten times its first pace."""
-    strides = np.abs(np.diff(as_array(path.points), axis=0)).max(axis=1)
+    strides = np.abs(np.diff(as_array(path.points).reshape(len(path.points), -1), axis=0)).max(
+        axis=1
+    )
     return path.diverged or (len(strides) > 1 and strides[-1] == strides.max() > 10 * strides[0])
 
 

@@ -45,7 +45,7 @@ def interleave(
     seconds: float = 0,
     rounds: int = 3,
     turn_seconds: float = 0.01,
-    clock: Callable[[], float] = time.perf_counter,
+    now: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
     """Time the tasks for at least `rounds` rounds and `seconds`; each turn gives one sample."""
     samples: dict[str, list[float]] = {name: [] for name in tasks}
@@ -56,23 +56,23 @@ def interleave(
     while len(samples[order[0]]) < rounds or time.perf_counter() < deadline:
         shuffle(order)
         for name in order:
-            samples[name].append(_take_turn(tasks[name], device, turn_seconds, clock))
+            samples[name].append(_take_turn(tasks[name], device, turn_seconds, now))
     return {name: Timing.of(turns) for name, turns in samples.items()}
 
 
-def _take_turn(task: Task, device: str, seconds: float, clock: Callable[[], float]) -> float:
+def _take_turn(task: Task, device: str, seconds: float, now: Callable[[], float]) -> float:
     runs: list[float] = []
     deadline = time.perf_counter() + seconds
     while not runs or time.perf_counter() < deadline:
         task.prepare()
-        start = _read(clock, device)
+        start = _clock(device, now)
         task.run()
-        runs.append(_read(clock, device) - start)
+        runs.append(_clock(device, now) - start)
     return statistics.median(runs)
 
 
-def _read(clock: Callable[[], float], device: str) -> float:
+def _clock(device: str, now: Callable[[], float]) -> float:
     """The time once the device is idle, so that both host and device work count."""
     if device != "cpu":
         torch.accelerator.synchronize(device)
-    return clock()
+    return now()

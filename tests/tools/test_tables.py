@@ -1,0 +1,232 @@
+"""Tables, arrays and lists, in `fit` and the scalers."""
+
+import copy
+import io
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss, one_hot
+from torch.testing import assert_close
+
+import torchgd
+from torchgd import MinMax, ZScore
+
+pd = pytest.importorskip("pandas")
+
+TIMES = 1.7e9 + np.arange(40.0)[:, None]
+RAMP = np.linspace(-1, 1, 40)[:, None]
+TABLE = pd.DataFrame({"age": [20.0, 35, 50, 41], "pay": [1.0, 9, 4, 2]})
+LABELS = np.array([0, 1, 1, 0])
+
+
+def fit(model, loss_fn, data, lr=0.1, **options):
+    options = {"batch_size": 8, "epochs": 2, "seed": 0, "progress": False} | options
+    return torchgd.fit(model, loss_fn, data, torch.optim.SGD(model.parameters(), lr), **options)
+
+
+def assert_trains_alike(model, loss_fn, given, tensors, **options):
+    twin = copy.deepcopy(model)
+    ours = fit(model, loss_fn, given, validation=given, **options)
+    theirs = fit(twin, loss_fn, tensors, validation=tensors, **options)
+    assert ours.loss + ours.validation_loss == pytest.approx(theirs.loss + theirs.validation_loss)
+    assert_close(list(model.parameters()), list(twin.parameters()))
+
+
+class Picking(nn.Module):
+    def __init__(self, pick):
+        super().__init__()
+        self.pick, self.scaler, self.layer = pick, ZScore().fit(TIMES), nn.Linear(1, 1)
+
+    def forward(self, x):
+        return self.layer(self.scaler(self.pick(x)))
+
+
+@pytest.mark.parametrize("batch_size", [8, None])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: (x, y),
+        lambda x, y: (x.astype(np.int64), y),
+        lambda x, y: (x.tolist(), y.tolist()),
+        lambda x, y: (pd.DataFrame(x), pd.Series(y[:, 0])),
+        lambda x, y: list(zip(x, y, strict=True)),
+    ],
+    ids=["arrays", "integers", "lists", "tables", "samples"],
+)
+def test_timestamps_are_scaled_before_they_are_rounded(form, batch_size):
+    model, data = nn.Sequential(ZScore().fit(TIMES), nn.Linear(1, 1)), form(TIMES, RAMP)
+    history = fit(model, mse_loss, data, 0.3, epochs=30, batch_size=batch_size, validation=data)
+    assert history.loss[-1] < 1e-12 and history.validation_loss[-1] < 1e-12
+    assert_close(model(TIMES), torch.tensor(RAMP).float())
+
+
+def test_a_scaler_inside_a_model_gets_a_slice_exactly_and_warns_of_a_copy():
+    data = np.hstack([RAMP, TIMES]), RAMP
+    assert fit(Picking(lambda x: x[:, 1:]), mse_loss, data, epochs=30).loss[-1] < 1e-12
+    with pytest.warns(UserWarning, match="rounded to torch.float32 before ZScore"):
+        fit(Picking(lambda x: x[:, [1]]), mse_loss, data)
+
+
+def test_recomputed_chunks_are_scaled_exactly_too():
+    model = nn.Sequential(ZScore().fit(TIMES), nn.Linear(1, 1))
+    options = {"epochs": 20, "batch_size": None, "chunk_size": 16}
+    history = fit(model, lambda a, b: mse_loss(a, b), (TIMES, RAMP), 0.4, **options)
+    assert history.loss[-1] < 1e-12
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_table_reaches_the_model_in_its_dtype_and_a_tensor_keeps_its_own(dtype):
+    cast = nn.Sequential(ZScore().fit(TABLE), nn.Linear(2, 1)).to(dtype)
+    built = nn.Sequential(ZScore().fit(TABLE), nn.Linear(2, 1, dtype=dtype))
+    fit(built, mse_loss, (TABLE, LABELS))
+    assert cast(TABLE).dtype == built(TABLE).dtype == dtype
+    assert cast[0](torch.ones(2)).dtype == torch.float32
+
+
+NUMBERS = [[2, 0], [3, 1], [5, 0], [4, 1]]
+FEATURES = {
+    "dummies": pd.get_dummies(
+        pd.DataFrame({"n": [2.0, 3, 5, 4], "c": list("abab")}), drop_first=True
+    ),
+    "Float64": pd.DataFrame(NUMBERS).astype("Float64"),
+    "Int64 and boolean": pd.DataFrame(NUMBERS).astype({0: "Int64", 1: "boolean"}),
+    "categories": pd.DataFrame(NUMBERS).astype("category"),
+    "objects": np.array(NUMBERS, dtype=object),
+    "list": NUMBERS,
+    "uint8": np.array(NUMBERS, dtype=np.uint8),
+    "big-endian": np.array(NUMBERS, dtype=">f4"),
+    "unmasked": np.ma.array(NUMBERS),
+}
+
+
+@pytest.mark.parametrize("x", FEATURES.values(), ids=FEATURES)
+def test_any_kind_of_numbers_is_a_feature(x):
+    tensors = torch.tensor(NUMBERS).float(), torch.tensor(LABELS).float()[:, None]
+    assert_trains_alike(nn.Linear(2, 1), mse_loss, (x, LABELS.tolist()), tensors, lr=0.01)
+    assert_close(ZScore().fit(x)(x), ZScore().fit(tensors[0])(tensors[0]))
+
+
+def test_two_samples_in_lists_are_inputs_and_targets():
+    x, y = [[1.0, 2.0], [3.0, 4.0]], [[1.0], [0.0]]
+    assert_trains_alike(nn.Linear(2, 1), mse_loss, (x, y), (torch.tensor(x), torch.tensor(y)))
+
+
+class OneHot(nn.Linear):
+    def forward(self, x):
+        return super().forward(one_hot(x, self.in_features).float())
+
+
+@pytest.mark.parametrize("make", [nn.Embedding, OneHot])
+def test_indices_stay_integers(make):
+    x = np.array([3, 1, 4, 1], dtype=np.int16)
+    tensors = torch.tensor(x).long(), torch.tensor(LABELS)
+    assert_trains_alike(make(5, 2), cross_entropy, (x, LABELS), tensors)
+
+
+@pytest.mark.parametrize("batch_size", [3, None])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        LABELS.astype(np.int32),
+        LABELS.astype(float),
+        LABELS.astype(bool),
+        pd.Series(LABELS, dtype="Int64"),
+        pd.DataFrame(LABELS),
+        pd.get_dummies(LABELS),
+    ],
+    ids=["int32", "float", "bool", "Int64", "column", "one-hot"],
+)
+def test_class_labels_of_any_kind(labels, batch_size):
+    x = torch.randn(4, 2)
+    tensors = x, torch.tensor(LABELS)
+    assert_trains_alike(nn.Linear(2, 2), cross_entropy, (x, labels), tensors, batch_size=batch_size)
+
+
+def test_a_fraction_is_no_class_label():
+    with pytest.raises(ValueError, match=r"whole numbers.*0\.5"):
+        fit(nn.Linear(2, 2), cross_entropy, (TABLE, LABELS / 2))
+
+
+@pytest.mark.parametrize("labels", [LABELS, LABELS > 0, torch.tensor(LABELS)[:, None]])
+def test_a_binary_loss_takes_integer_labels(labels):
+    x, floats = torch.randn(4, 2), torch.tensor(LABELS).float()[:, None]
+    assert_trains_alike(nn.Linear(2, 1), nn.BCEWithLogitsLoss(), (x, labels), (x, floats))
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        (TABLE.assign(pay=list("abcd")), TypeError, "Column 'pay' holds 'a'"),
+        (TABLE.assign(pay=list("1234")), TypeError, "Column 'pay' holds '1'"),
+        (TABLE.assign(pay=pd.date_range("2020", periods=4)), TypeError, "Column 'pay'"),
+        (TABLE.assign(pay=[1, np.nan, 2, 3]), ValueError, "Column 'pay' has missing"),
+        (TABLE.assign(pay=pd.array([1, None, 2, 3])), ValueError, "Column 'pay' has missing"),
+        ([[1, "a"]] * 4, TypeError, "Column 1 holds 'a'"),
+        ([[1, None]] * 4, ValueError, "Column 1 has missing"),
+        ([[1, 2], [3]] * 2, ValueError, "differ in length"),
+    ],
+)
+def test_what_is_not_a_number_is_named(x, error, message):
+    train = partial(fit, nn.Linear(2, 2), cross_entropy)
+    for use in (
+        ZScore().fit,
+        ZScore().fit(TABLE),
+        lambda x: train((x, LABELS)),
+        lambda x: train((TABLE, LABELS), validation=(x, LABELS)),
+    ):
+        with pytest.raises(error, match=message):
+            use(x)
+
+
+def test_a_scaler_matches_columns_by_name_also_after_loading():
+    fitted, file = MinMax().fit([TABLE[:2], TABLE[["pay", "age"]][2:]]), io.BytesIO()
+    torch.save(fitted.state_dict(), file)
+    loaded = MinMax()
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    expected = torch.tensor([[0, 0], [0.5, 1], [1, 0.375], [0.7, 0.125]])
+    for scaler in (fitted, loaded):
+        for x in (TABLE, TABLE[["pay", "age"]], TABLE.to_numpy()):
+            assert_close(scaler(x), expected)
+        assert_close(scaler(TABLE[["pay", "age"]].iloc[1]), expected[1])
+        with pytest.raises(ValueError, match=r"missing \['pay'\], unexpected \['wage'\]"):
+            scaler(TABLE.rename(columns={"pay": "wage"}))
+    loaded.load_state_dict(MinMax().fit(torch.eye(2)).state_dict())
+    assert loaded.column_names is None
+
+
+def test_fit_matches_columns_by_name():
+    swapped, tensors = TABLE[["pay", "age"]], (torch.tensor(TABLE.values).float(), LABELS)
+    model = nn.Sequential(ZScore().fit(TABLE), nn.Linear(2, 2))
+    assert_trains_alike(model, cross_entropy, (swapped, LABELS), tensors)
+    history = fit(nn.Linear(2, 2), mse_loss, (TABLE, TABLE), 0, validation=(swapped, swapped))
+    assert history.validation_loss == pytest.approx(history.loss)
+
+
+@pytest.mark.parametrize("make", [ZScore, MinMax])
+def test_masked_values_are_left_out_of_the_statistics(make):
+    x = np.ma.masked_equal([[1, -999], [2, -999], [-999, 5], [6, 9]], -999)
+    for scaler in (make().fit(x), make().fit([x[:2], x[2:]])):
+        expected = (x.mean(0), x.std(0)) if make is ZScore else (x.min(0), x.ptp(0))
+        assert_close(
+            [scaler.offset, scaler.scale], [torch.tensor(e.data).double() for e in expected]
+        )
+    assert scaler(x).isnan().tolist() == x.mask.tolist()
+    with pytest.raises(ValueError, match="every value is masked, in feature 1"):
+        make().fit(x[:2])
+    with pytest.raises(ValueError, match="masked values, in column 1"):
+        fit(nn.Linear(2, 2), cross_entropy, (x, LABELS))
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1e-19, 1e200])
+def test_scaling_does_not_depend_on_the_unit(unit):
+    x = np.array([1, 2, 3]) * unit
+    assert_close(MinMax().fit(x)(x), torch.tensor([0, 0.5, 1]))
+    assert_close(ZScore().fit(x)(x), torch.tensor([-1.0, 0, 1]) * 1.5**0.5)
+
+
+@pytest.mark.parametrize("make", [ZScore, MinMax])
+def test_rounding_noise_is_not_a_spread(make):
+    assert make().fit([0.1 + 0.2, 0.3]).scale == 1

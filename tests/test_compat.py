@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import gc
+import inspect
 import subprocess
 import sys
 from importlib import import_module
@@ -372,3 +373,29 @@ def test_schedulers_and_batch_norm():
     assert seen == [True, False] and compat.OLD_SCHEDULER_BASE.__name__ == "_LRScheduler"
     layers = torch.nn.SyncBatchNorm(1), torch.nn.InstanceNorm1d(1)
     assert [compat.is_batch_norm(layer) for layer in layers] == [True, False]
+
+
+def test_the_processors_bfloat16_can_be_asked_about(monkeypatch):
+    answers = torch.ops.mkldnn._is_mkldnn_bf16_supported(), torch.cpu._is_avx512_bf16_supported()
+    assert {type(answer) for answer in answers} == {bool}
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    ask = inspect.unwrap(compat.cpu_multiplies_bfloat16)
+    assert ask() == all(answers)
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    assert not ask()
+
+
+def test_a_modules_tensors_are_listed_as_it_lists_them():
+    class Choosy(torch.nn.Sequential):
+        def parameters(self, recurse=True):
+            return self[0].parameters()
+
+    shared, tied = torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2, bias=False)
+    inner = torch.nn.Sequential(torch.nn.Linear(2, 2), shared, torch.nn.BatchNorm1d(2))
+    tied.weight = inner[0].weight
+    tied.register_module("missing", None)
+    for cls in (torch.nn.Sequential, Choosy):
+        model = cls(inner, tied, shared, torch.nn.Linear(2, 1))
+        expected = model.parameters(), model.buffers()
+        for found, listed in zip(compat.tensors_of(model), expected, strict=True):
+            assert list(map(id, found)) == list(map(id, listed))

@@ -40,6 +40,7 @@ _COLOURS = {
     "prodigy": "#EE3377",
     "lbfgs": "#117733",
     "muon": "#EE7733",
+    "sparseadam": "#88CCEE",
 }
 _NEUTRAL = "#777777"
 _SPARE_COLOURS = [_COLOURS[name] for name in ("adam", "momentum", "adagrad", "nag", "adadelta")]

@@ -28,6 +28,7 @@ from torchgd.training.checks import (
     schedules_by_step,
 )
 from torchgd.training.criterion import Criterion, LossFn
+from torchgd.training.failures import handing_over, naming_flaws, require_finite
 from torchgd.training.feeding import Feeder
 from torchgd.training.history import History, Tally, diverging, is_climbing
 from torchgd.training.metrics import Metrics, Scores
@@ -144,7 +145,7 @@ def fit(
             return deepcopy(model.state_dict())
 
     with (
-        _handing_over(history),
+        handing_over(history),
         descending(optimizer),
         _seeded(seed, like.device),
         _in_mode(model, training=True),
@@ -155,7 +156,7 @@ def fit(
             lr = float(optimizer.param_groups[0].get("lr", math.nan))
             tally = Tally(epoch, lr, sums=scores.criterion.sums, skips=skips)
             opening_weights = weights() if restore_best and judged_before else None
-            with _naming_flaws(batches):
+            with naming_flaws(batches):
                 for batch in steps:
                     with undoing_skipped(model, optimizer) if guards_buffers else nullcontext():
                         objective.step(batch, batches, tally)
@@ -194,8 +195,8 @@ def fit(
         set_mode(optimizer, training=False)  # first, or it would write over the best weights
         if best_weights is not None:
             model.load_state_dict(best_weights)
-        with _naming_flaws(batches):
-            _require_finite(model, never_finite, history)
+        with naming_flaws(batches):
+            require_finite(model, never_finite, history)
         status.update(history, epochs)
     return history
 
@@ -205,43 +206,13 @@ def _validate(
 ) -> None:
     loss = objective.over(held_out, backward=False).item()
     if not math.isfinite(loss):
-        _require_finite(objective.model, never_finite, history)
+        require_finite(objective.model, never_finite, history)
         raise FloatingPointError(
             f"The validation loss is {loss} in epoch {len(history.loss)}: check the validation "
             f"data for NaN or inf.{held_out.first_flaw()}"
         )
     history.validation_loss.append(loss)
     objective.scores.close_epoch(history.validation_metrics)
-
-
-def _require_finite(model: nn.Module, never_finite: list[str], history: History) -> None:
-    if spoilt := [name for name in not_finite(model) if name not in never_finite]:
-        history.converged = False
-        raise FloatingPointError(
-            f"{spoilt[0]} holds NaN or inf after epoch {len(history.loss)}, though the loss was "
-            "finite. Look for an infinite slope, such as a square root's at 0, lower the learning "
-            "rate, or give the optimizer skip_nonfinite=True."
-        )
-
-
-@contextmanager
-def _naming_flaws(data: Batches) -> Iterator[None]:
-    try:
-        yield
-    except FloatingPointError as error:
-        error.args = (f"{error}{data.first_flaw()}",)
-        raise
-
-
-@contextmanager
-def _handing_over(history: History) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        vars(error)["history"] = history
-        if history.loss:
-            error.add_note("The epochs so far are in this exception's attribute `history`.")
-        raise
 
 
 def _runs_in_chunks(model: nn.Module, chunks: Batches, chunk_size: int | None) -> bool:

@@ -63,7 +63,10 @@ class Scaler(nn.Module):
     offset: Tensor
     scale: Tensor
     columns: Tensor | None
-    """The fitted table's column names, as the bytes of JSON: a state_dict holds only tensors."""
+    """The fitted table's column names, as the bytes of JSON: a state_dict holds only tensors.
+
+    They are floats, because an average of the model's buffers would truncate integers.
+    """
     model_dtype: torch.dtype | None = None
     """The dtype of a scaled table or array, once a cast of the model or ``fit`` has told it."""
 
@@ -83,7 +86,9 @@ class Scaler(nn.Module):
     @property
     def column_names(self) -> list[str] | None:
         """The columns of the table that the scaler was fitted on, if it was a table."""
-        return None if self.columns is None else json.loads(bytes(self.columns.tolist()))
+        return (
+            None if self.columns is None else json.loads(bytes(map(round, self.columns.tolist())))
+        )
 
     def fit(self, x: Any) -> Self:
         """Learn the statistics from training data, in place of any earlier ones.
@@ -103,7 +108,7 @@ class Scaler(nn.Module):
         device = offset.device if self.offset.is_cpu else self.offset.device
         self.offset, self.scale = offset.to(device), scale.where(~is_rounding_noise, 1).to(device)
         text = list(json.dumps(names).encode())
-        self.columns = torch.tensor(text, dtype=torch.uint8, device=device) if names else None
+        self.columns = self.offset.new_tensor(text) if names else None
         return self
 
     def forward(self, x: Any) -> Tensor:
@@ -258,4 +263,4 @@ def _take_saved_shape(scaler: Scaler, state: dict[str, Any], prefix: str, *_: An
         scaler.offset = offset.new_empty(offset.shape, device=scaler.offset.device)
         scaler.scale = torch.empty_like(scaler.offset)
         names = state.get(prefix + "columns")
-        scaler.columns = None if names is None else scaler.offset.new_empty(len(names)).byte()
+        scaler.columns = None if names is None else scaler.offset.new_empty(len(names))

@@ -138,10 +138,11 @@ def test_the_history_so_far_comes_with_the_exception(data, error):
     assert not optimizer.param_groups[0]["train_mode"]
 
 
-def test_training_and_validation_average_alike_under_class_weights(data):
+@pytest.mark.parametrize("weight", [None, torch.tensor([1, 20, 0.1])])
+def test_training_and_validation_average_alike_under_class_weights(data, weight):
     model, pair = nn.Linear(3, 3), (data[0], torch.randint(3, (23,)))
     pair[1][0] = -100
-    loss_fn = nn.CrossEntropyLoss(torch.tensor([1, 20, 0.1]))
+    loss_fn = nn.CrossEntropyLoss(weight)
     history = fit(model, loss_fn, pair, sgd(model, 0), batch_size=4, epochs=1, validation=pair)
     expected = loss_fn(model(pair[0]), pair[1]).item()
     assert history.loss + history.validation_loss == pytest.approx([expected] * 2, rel=1e-6)

@@ -197,6 +197,14 @@ def test_a_scaler_matches_columns_by_name_also_after_loading():
     assert loaded.column_names is None
 
 
+def test_column_names_survive_an_average_of_the_buffers():
+    model, swa = nn.Sequential(ZScore().fit(TABLE), nn.Linear(2, 1)), torch.optim.swa_utils
+    average = swa.AveragedModel(model, multi_avg_fn=swa.get_ema_multi_avg_fn(0.9), use_buffers=True)
+    for _ in range(3):
+        average.update_parameters(model)
+    assert_close(average(TABLE[["pay", "age"]]), model(TABLE))
+
+
 def test_fit_matches_columns_by_name():
     swapped, tensors = TABLE[["pay", "age"]], (torch.tensor(TABLE.values).float(), LABELS)
     model = nn.Sequential(ZScore().fit(TABLE), nn.Linear(2, 2))

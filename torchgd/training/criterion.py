@@ -46,6 +46,8 @@ class Criterion:
 
     def suited(self, targets: Tensor, outputs: Any, *, converted: bool) -> Tensor:
         """The targets as the loss takes them. ``converted`` says that they were not tensors."""
+        if not (converted or self.by_element):
+            return targets
         if converted and self.adds_up and isinstance(outputs, Tensor):
             if self.by_class:
                 return self._as_classes(targets, outputs)
@@ -58,6 +60,14 @@ class Criterion:
         if self.by_element and (self.adds_up or self.takes_logits):
             return targets.to(self.dtype)
         return targets.long() if converted and targets.dtype != torch.bool else targets
+
+    def weighs_evenly(self, all_targets: Tensor | None) -> bool:
+        """Whether every batch of these targets counts by its length, so that none needs a look."""
+        if all_targets is None or self.sums or self._setting("weight", None) is not None:
+            return False
+        if not self.by_class or all_targets.dtype in (torch.bool, torch.uint8):
+            return not self.by_class or self.ignored_label < 0
+        return not (all_targets == self.ignored_label).any()
 
     def terms(self, targets: Tensor) -> Tensor | int:
         """What the loss divides by. Class losses count class weights and skip ignored targets."""

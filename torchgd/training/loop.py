@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from itertools import islice
@@ -123,7 +123,7 @@ def fit(
     if validation is not None:
         held_out = Batches(validation, size, like.device, columns, shuffle=False)
     chunked = whole and _runs_in_chunks(model, batches, chunk_size)
-    objective = Objective(feeder, scores, optimizer, whole=whole, chunked=chunked)
+    objective = Objective(batches, feeder, scores, optimizer, whole=whole, chunked=chunked)
     for scaler in feeder.scalers:
         scaler.model_dtype = like.dtype
 
@@ -158,8 +158,11 @@ def fit(
             opening_weights = weights() if restore_best and judged_before else None
             with naming_flaws(batches):
                 for batch in steps:
-                    with undoing_skipped(model, optimizer) if guards_buffers else nullcontext():
-                        objective.step(batch, batches, tally)
+                    if guards_buffers:
+                        with undoing_skipped(model, optimizer):
+                            objective.step(batch, tally)
+                    else:
+                        objective.step(batch, tally)
                     if scheduler is not None and by_step:
                         scheduler.step()
                     status.update(history, epochs, tally.steps)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchgd import compat
 from torchgd.stepping import parameters_of, take_step
-from torchgd.training.batches import Batch, Batches, join
+from torchgd.training.batches import Batch, Batches, join, whole_parts
 from torchgd.training.feeding import Feeder
 from torchgd.training.history import Tally
 from torchgd.training.metrics import Scores
@@ -19,15 +19,23 @@ class Objective:
     """Steps and measures a model. With ``whole``, a set of chunks counts as one batch."""
 
     def __init__(
-        self, feeder: Feeder, scores: Scores, optimizer: Optimizer, *, whole: bool, chunked: bool
+        self,
+        source: Batches,
+        feeder: Feeder,
+        scores: Scores,
+        optimizer: Optimizer,
+        *,
+        whole: bool,
+        chunked: bool,
     ) -> None:
         self.feeder, self.scores, self.optimizer = feeder, scores, optimizer
         self.model, self.criterion = feeder.model, scores.criterion
-        self.whole, self.chunked = whole, chunked
+        self.whole, self.chunked, self.source = whole, chunked, source
+        self.evenly = not whole and self.criterion.weighs_evenly(whole_parts(source.data)[1])
 
-    def step(self, batch: Batch | None, source: Batches, tally: Tally) -> None:
-        """Step on one batch of ``source``, or on all of it."""
-        steps_before = tally.steps
+    def step(self, batch: Batch | None, tally: Tally) -> None:
+        """Step on one batch of the source, or on all of it."""
+        source, steps_before = self.source, tally.steps
 
         def measure(backward: bool) -> Tensor:
             is_first = tally.steps == steps_before  # LBFGS calls again, at trial points.
@@ -37,7 +45,8 @@ class Objective:
             else:
                 outputs = self._forward(batch[0], source)
                 targets = self._targets(batch[1], outputs, source)
-                loss, terms = self._loss(outputs, targets, backward), self.criterion.terms(targets)
+                loss = self._loss(outputs, targets, backward)
+                terms = targets.shape[0] if self.evenly else self.criterion.terms(targets)
                 if self.scores.metrics and is_first and (not tally.skips or loss.isfinite()):
                     self.scores.add(outputs, targets)
             if is_first:

@@ -1,7 +1,7 @@
 """What an optimizer that an engine steps has, whether it follows one rule or several."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Generic, TypeVar, cast, overload
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchgd import compat
 from torchgd.averaging.averages import Averages, without_lone_averages
+from torchgd.backward.engine import BackwardEngine, take_over
 from torchgd.hooks import with_hooks_when_watched
 from torchgd.runtime import sharding
 from torchgd.runtime.engine import Engine
@@ -55,7 +56,7 @@ class EngineOptimizer(torch.optim.Optimizer):
         if grad_scale is not None or found_inf is not None:
             inputs["grad_scale"] = 1 if grad_scale is None else grad_scale
             inputs["found_inf"] = 0 if found_inf is None else found_inf
-        lagging = self._averages.before_step(self.param_groups, self.state)
+        lagging = self._averages.before_step(self.param_groups, self.state, self._stepper.stepped)
         self._stepper.step(self.param_groups, self.state, inputs)
         if lagging:
             self._averages.catch_up(lagging, self.state, self._stepper.report("step_skipped"))
@@ -68,6 +69,11 @@ class EngineOptimizer(torch.optim.Optimizer):
         """
         with self._averages.shown(self.param_groups, self.state):
             yield
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Inside it backward only adds to the gradients, even with `step_in_backward=True`."""
+        engine = self._stepper
+        return engine.holding_back() if isinstance(engine, BackwardEngine) else nullcontext()
 
     @Reading
     @compat.outside_dynamo
@@ -96,6 +102,8 @@ class EngineOptimizer(torch.optim.Optimizer):
         records = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(records):
             self._load(state_dict)
+        if isinstance(self._stepper, BackwardEngine):
+            self._stepper.forget_iteration()
         for post_hook in compat.load_hooks(self, "post"):
             post_hook(self)
 
@@ -110,6 +118,19 @@ class EngineOptimizer(torch.optim.Optimizer):
         settings: Any = vars(self).get("_stepper", (None, None))
         if not isinstance(settings, Engine):
             self._start_engine(sharding.named_group(settings[0]), settings[1])
+            if any(settings[2:]):
+                self._take_charge(in_backward=True)
+
+    def _take_charge(self, in_backward: bool) -> None:
+        """From now on no older optimizer steps these parameters in backward."""
+        if in_backward:
+            self._stepper = BackwardEngine(self._stepper, self)
+        else:
+            take_over(self.param_groups)
+
+    def _prepare_step(self) -> None:
+        """Bring the groups up to date, and raise if a step would be wrong now."""
+        raise NotImplementedError
 
     def _start_engine(self, norm_group: Any, partitioner: str | None) -> None:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """What `ema_decay` needs beside its wrapper: averages that a step's pass misses, and the swap."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import repeat
 from operator import contains
@@ -41,7 +41,7 @@ class Averages:
         self._follower: Follower | None = None
         self._groups: Groups = []  # the follower's
 
-    def before_step(self, groups: Groups, states: States) -> list[Lagging]:
+    def before_step(self, groups: Groups, states: States, stepped: Container[int]) -> list[Lagging]:
         """Check that a step may be taken, and find what it will miss. This changes nothing."""
         self.check_outside("step()")
         if not any(map(contains, groups, repeat("ema_decay"))):
@@ -50,6 +50,7 @@ class Averages:
             Lagging(group, param, _draft(param, states.get(param, {})))
             for group in _averaging(groups)
             for param in dict.fromkeys(filter(_is_missed, group["params"]))
+            if id(param) not in stepped  # in backward, which has freed its gradient
             if not is_lazy(param) and (_is_trained(param) or AVERAGE in states.get(param, ()))
         ]
 

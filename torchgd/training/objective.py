@@ -1,5 +1,6 @@
 """The loss of a model, on one batch or exactly on all the data, and the step that lowers it."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -59,7 +60,8 @@ class Objective:
         """Return the loss over all the chunks, and with ``backward`` leave its gradient."""
         if self.whole and not (self.chunked and self.criterion.adds_up):
             return self._joined(chunks, backward, scored)
-        return self._accumulated(chunks, backward, scored)
+        with getattr(self.optimizer, "accumulating", nullcontext)():
+            return self._accumulated(chunks, backward, scored)
 
     def _joined(self, chunks: Batches, backward: bool, scored: bool) -> Tensor:
         """Call the loss once, on all the outputs, which is exact whatever the loss computes."""

@@ -4,7 +4,7 @@ import argparse
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -42,6 +42,7 @@ OPTIONS: dict[str, dict[str, float]] = {
     "LARS": {"lr": 1.0},
     "AdamWScheduleFree": {"lr": 0.0025},
     "Prodigy": {"lr": 1.0},
+    "Muon": {"lr": 0.003},
 }
 # Under a constant learning rate these are the same rules as torchgd's Momentum and NAG.
 TORCH_SPELLING: dict[str, Callable[..., Optimizer]] = {
@@ -110,11 +111,21 @@ def clock(device: str) -> float:
     return time.perf_counter()
 
 
+def muon_beside_adamw(params: Iterable[nn.Parameter], lr: float) -> Optimizer:
+    """Muon takes only the hidden layers' weights."""
+    *body, head, bias = params
+    hidden, rest = [p for p in body if p.ndim > 1], [p for p in body if p.ndim == 1]
+    muon = torchgd.Muon(hidden, lr, adjust_lr_fn="match_rms_adamw", kind="filter")
+    return torchgd.Combined(muon, torchgd.AdamW([*rest, head, bias], lr))
+
+
 def train_both(name: str, data: Mnist, args: argparse.Namespace) -> tuple[Run, Run | None]:
     """Train with torchgd's optimizer, then with torch's if it has one."""
     # Smaller batches give noisier gradients, which need shorter steps.
     shrink = math.sqrt(min((args.batch_size or BATCH_SIZE) / BATCH_SIZE, 1))
     options = OPTIONS[name] | {"lr": args.lr or OPTIONS[name]["lr"] * shrink}
+    if name == "Muon":  # torch's cannot train a whole model
+        return train(partial(muon_beside_adamw, **options), data, args, "torchgd Muon"), None
     ours = train(partial(getattr(torchgd, name), **options), data, args, f"torchgd {name}")
     built_in = TORCH_SPELLING.get(name) or getattr(torch.optim, name, None)
     if built_in is None:

@@ -31,6 +31,8 @@ CASES = [
     ("AdamW", torch.bfloat16, {"master_weights": True}),
     ("AdamW", torch.float16, {}),
     ("AdamW", torch.float16, {"master_weights": True}),
+    ("AdamW", torch.bfloat16, GUARDED | {"state_dtype": torch.int8}),
+    ("AdamW", torch.float32, {"state_dtype": torch.int8}),
     ("EveryState", torch.float32, {}),
 ]
 
@@ -79,7 +81,7 @@ def main():
     for arch in sys.argv[1:]:
         for name, dtype, options in CASES:
             cls = getattr(torchgd, name, EveryState)
-            pipeline = pipeline_of(cls([torch.ones(2, 2, dtype=dtype)], **options))
+            pipeline = pipeline_of(cls([torch.ones(64, 64, dtype=dtype)], **options))
             case = {"rule": name, "dtype": str(dtype), "options": [*options], "arch": arch}
             for sweep in (s for main in pipeline.sweeps for s in (main, *main.folds)):
                 for found in describe(sweep, pipeline, cls is not EveryState, arch):

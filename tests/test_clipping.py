@@ -147,7 +147,7 @@ def test_grad_scaler(backend, fused, unscale_first):
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_grad_norm": 0}, {"max_grad_norm": "1"}, {"norm_group": 3}, {"state_dtype": torch.int8}],
+    [{"max_grad_norm": 0}, {"max_grad_norm": "1"}, {"norm_group": 3}, {"state_dtype": torch.uint8}],
     ids=str,
 )
 def test_bad_options_are_named(options):

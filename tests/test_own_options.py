@@ -89,7 +89,7 @@ def test_state_dtype_may_be_text(backend, spelling):
     assert optimizer.state_dict()["param_groups"][0]["state_dtype"] == "bfloat16"
 
 
-@pytest.mark.parametrize("wrong", ["torch.float16", "torch.", ["bfloat16"], torch.int8], ids=repr)
+@pytest.mark.parametrize("wrong", ["torch.float16", "torch.", ["bfloat16"], torch.uint8], ids=repr)
 def test_another_state_dtype_is_refused(wrong):
     with pytest.raises(ValueError, match="state_dtype must be"):
         torchgd.Adam([Parameter(torch.ones(1))], state_dtype=wrong)

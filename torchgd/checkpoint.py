@@ -27,7 +27,7 @@ from torchgd.language.group import is_number, is_sequence
 from torchgd.language.state import Entry
 from torchgd.language.values import Value
 from torchgd.options import Extras, check_options
-from torchgd.runtime import sharding
+from torchgd.runtime import coded, sharding
 from torchgd.runtime.slot import Groups, parameters
 from torchgd.runtime.state import allocate, check_entry
 
@@ -36,8 +36,8 @@ StateDict = dict[str, Any]
 OWN_OPTIONS = {*Extras.__optional_keys__, "eps_inside_sqrt", MEMBER}
 # How this process runs the step is not the checkpoint's business.
 LOCAL_OPTIONS = ("params", "fused", "foreach", "capturable")
-# Any rule may have these, in a 16-bit mode.
-COMMON_STATE = {"step", LOW_BITS}
+# Any rule may have these, in a 16-bit or 8-bit mode.
+COMMON_STATE = {"step", LOW_BITS, coded.BLOCK_LAYOUT}
 
 
 def with_plain_values(state_dict: StateDict) -> StateDict:
@@ -75,7 +75,9 @@ def _plain(option: Any) -> Any:
 
 def for_torch(state_dict: StateDict, counts_steps: bool) -> StateDict:
     own_state = {LOW_BITS} if counts_steps else {LOW_BITS, "step"}
-    states = {key: _without(state, own_state) for key, state in state_dict["state"].items()}
+    states = {
+        key: _without(coded.widened(state), own_state) for key, state in state_dict["state"].items()
+    }
     for state in states.values():
         if isinstance(state.get("step"), Tensor):  # where torch.optim counts, unless told otherwise
             state["step"] = state["step"].cpu()
@@ -165,7 +167,12 @@ def _restore_state(
 ) -> dict[str, Any]:
     entries: dict[str, Entry] = {}
     if param.dtype.to_real() in codecs.FORMATS and not is_lazy(param):
-        program = tracer.find(group, Setting(), param.shape, param.dtype, saved)
+        # State that may be for sparse gradients stays wide until a step shows that it is not.
+        is_sparse = not (
+            any(map(coded.is_coded, saved.values())) or tracer.rule.refusal(group, True)
+        )
+        program = tracer.find(group, Setting(), param.shape, param.dtype, saved, None, is_sparse)
+        saved = {**saved, **coded.convert(name, param, program, saved)}
         entries = {entry.name: entry for entry in program.entries}
     if missing := {key for key in entries if saved.get(key) is None}:
         _check_missing(name, missing, saved, entries.keys(), tracer, param.shape)
@@ -174,6 +181,8 @@ def _restore_state(
         if key in entries and value is not None:
             check_entry(name, param, entries[key], value)
             state[key] = allocate(param, entries[key], value, memory.home(param.device))
+        elif key == coded.BLOCK_LAYOUT:  # Python reads it, and must not wait for a device
+            state[key] = value.to(memory.CPU, copy=True)
         else:
             state[key] = compat.pytree().tree_map_only(
                 Tensor, lambda t: t.to(param.device, copy=True), value

@@ -29,7 +29,7 @@ class Extras(TypedDict, total=False):
     master_weights: bool
     """Keep the low bits that 16-bit weights lack."""
     state_dtype: torch.dtype | None
-    """Store the state as torch.float32 or torch.bfloat16."""
+    """Store the state as torch.float32, torch.bfloat16 or torch.int8."""
 
 
 class Options(Extras, total=False):

@@ -7,6 +7,9 @@ Besides arithmetic, code holds these instructions, each addressed by its `detail
     field                an integer in the tensor's row of the table
     load, store          through an address in that row: an element, or a 0-dim tensor
     gather               a load from an array that lacks one of the swept axes
+    block_load           for each element, its block's integer in an array that has one a block
+    block_max            for each element, the largest in its block of an integer that is at least 0
+    block_store          write what is the same throughout a block to such an array
     checksum, word       a hash of a few 16-bit words of the gradient; one of those words
     keep, coefficient    write and read what is computed once a tensor
     broadcast            its argument, for each element
@@ -24,6 +27,8 @@ import torch
 from torchgd.language.values import Value
 
 REDUCTIONS = ("sum", "amax")
+STORES = ("store", "block_store")
+ON_BLOCKS = ("block_load", "block_max", "block_store")
 
 
 class Instruction(NamedTuple):

@@ -3,18 +3,22 @@
 from typing import Any, Protocol
 
 import torch
-from torch import bfloat16, float16, float32, int16, int32
+from torch import bfloat16, float16, float32, int8, int16, int32
 
 from torchgd.language.domains import ELEMENT, TENSOR
 from torchgd.language.values import Value, bitcast, cast
-from torchgd.ops import where
+from torchgd.ops import maximum, minimum, where
 
 FORMATS = {torch.float64, float32, bfloat16, float16}
-STATE_DTYPES = {"float32": float32, "bfloat16": bfloat16}
+STATE_DTYPES = {"float32": float32, "bfloat16": bfloat16, "int8": int8}
 LOW_BITS = "low_bits"
+SCALES = "_scales"  # ends the name of an 8-bit entry's companion
 
 SIGN, EXPONENT = -0x80000000, 0x7F800000
 SMALLEST_NORMAL_FP16 = 2.0**-14
+SMALLEST_NORMAL_BITS = 0x00800000
+DROPPED = 20  # the bits of a float32 that 8-bit state leaves out; what remains is a level
+INF_LEVEL = EXPONENT >> DROPPED
 
 
 class Codec(Protocol):
@@ -100,11 +104,59 @@ class Master:
         return weight, cast(cast(where(abs(rest) < 0x8000, rest, 0), int32), int16)
 
 
+class Blockwise:
+    """8 bits: a float32's exponent and three more bits, counted down from the top of its block.
+
+    A block's scale is twice its top level, plus 1 if it has a negative value. Such a block spends a
+    bit on signs, and what lies below its 15 binades becomes zero. Any other has 31 binades, and
+    rounds up to the lowest, because a rule may divide by it. Code 0 is zero, and the two highest
+    are inf and NaN. The levels are the same under any top, so a value that rests is not rounded
+    again.
+    """
+
+    carrier = int8
+
+    def __init__(self, name: str) -> None:
+        self.companions = {name + SCALES: int32}
+
+    def decode(self, stored: Value, *companions: Value) -> Value:
+        code, (nan, base) = cast(stored, int32), self._range(companions[0])
+        size = code & nan
+        level = size + where(size < nan - 1, base, INF_LEVEL + 1 - nan)
+        bits = where(size == 0, 0, level << DROPPED) | ((code & (255 - nan)) << 24)
+        return cast(bitcast(bits, float32), stored.real)
+
+    def encode(self, value: Value, noise: Value) -> tuple[Value, ...]:
+        value = cast(value, float32)
+        bits = bitcast(value, int32)
+        size = bits & ~SIGN
+        is_finite = size < EXPONENT
+        largest = Value("block_max", int32, where(is_finite, size, 0))
+        is_signed = minimum(Value("block_max", int32, where(value < 0, size, 0)), 1)
+        top = minimum((largest + ((1 << DROPPED) - 1)) >> DROPPED, INF_LEVEL - 1)
+        nan, base = self._range(scale := (top << 1) | is_signed)
+
+        level = minimum((size + (noise << (DROPPED - 16))) >> DROPPED, INF_LEVEL - 1)
+        code = where(size < SMALLEST_NORMAL_BITS, 0, maximum(level - base, 1 - is_signed))
+        code = where(is_finite, code, where(size == EXPONENT, nan - 1, nan))
+        # A NaN's sign differs between processors.
+        sign = where(size > EXPONENT, 0, (bits >> 24) & (255 - nan))
+        return cast(code | sign, int8), scale
+
+    @staticmethod
+    def _range(scale: Value) -> tuple[Value, Value]:
+        """A block's highest code, and what turns its finite codes into levels."""
+        nan = 255 - ((scale & 1) << 7)
+        return nan, (scale >> 1) - (nan - 2)
+
+
 def parse_state_dtype(option: Any) -> torch.dtype | None:
     is_name = isinstance(option, str)
     dtype: Any = STATE_DTYPES.get(option.removeprefix("torch."), option) if is_name else option
     if dtype is not None and dtype not in STATE_DTYPES.values():
-        raise ValueError(f"state_dtype must be torch.float32 or torch.bfloat16, not {option!r}")
+        raise ValueError(
+            f"state_dtype must be torch.float32, torch.bfloat16 or torch.int8, not {option!r}"
+        )
     return dtype
 
 

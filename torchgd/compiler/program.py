@@ -1,6 +1,6 @@
 """A rule traced together with its wrappers and codecs: one step of one parameter, as a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,8 @@ from torchgd.compiler import codecs, wrappers
 from torchgd.compiler.arithmetic import with_reciprocals
 from torchgd.compiler.code import Rewriter, walk, with_args
 from torchgd.compiler.columns import GRAD, NEW, PARAM, SEED
-from torchgd.language.domains import ELEMENT, ROWS, STEP, TENSOR
+from torchgd.compiler.weights import holding_weights
+from torchgd.language.domains import BLOCK, ELEMENT, ROWS, STEP, TENSOR
 from torchgd.language.group import Group
 from torchgd.language.recording import Recording
 from torchgd.language.rule import Rule, RuleError
@@ -30,6 +31,7 @@ class Formats(NamedTuple):
     state: torch.dtype
     counter: torch.dtype
     is_complex: bool = False
+    eight_bit: bool = False  # for the state that can bear it; `state` is for the rest
 
 
 class Program:
@@ -40,6 +42,7 @@ class Program:
     starts     what it writes only when state is new
     totals     by name, what this parameter adds to each total
     shared     the whole optimizer's state, each entry with its new value
+    narrowable the entries that 8 bits would serve; `in_blocks` are those that get them
     reports    what the optimizer can be asked about the step
     """
 
@@ -50,8 +53,9 @@ class Program:
         shape: Sequence[int],
         formats: Formats,
         setting: wrappers.Setting,
+        in_blocks: Set[str] = frozenset(),
     ) -> None:
-        self.rule, self.formats = rule, formats
+        self.rule, self.formats, self.in_blocks = rule, formats, in_blocks
         self.entries: list[Entry] = []
         self.shared_options: dict[str, int] = {}  # inputs, each with its place among the numbers
         self._real = codecs.arithmetic_dtype(formats.param)
@@ -89,6 +93,7 @@ class Program:
 
         self._has_starts = bool(state._starts)
         changed = {name: state._values[name] for name in state._entries if name in state._changed}
+        self.narrowable = self._narrowable(state, changed, notes)
         only_started = {
             name
             for name, value in state._starts.items()
@@ -118,6 +123,14 @@ class Program:
         self.stores, self.starts = list(map(bind, stores)), list(map(bind, starts))
         self.totals = dict.fromkeys(notes.totals) | {name: bind(x) for name, x in terms.items()}
 
+    def _narrowable(self, state: State, changed: dict[str, Value], notes: Recording) -> set[str]:
+        results = {name: value for name, value in changed.items() if name in self._places}
+        columns = {name: self._places[name][1][0] for name in results}
+        entries = map(state._entries.__getitem__, results)
+        names = {entry.name for entry in entries if entry.axes == ELEMENT and not entry.wide}
+        names -= holding_weights(results, columns, *notes.arguments)
+        return {name for name in names if name + codecs.SCALES not in state._entries}
+
     def _rewrite(
         self, results: dict[Any, Value], totals: dict[str, Value | None]
     ) -> tuple[dict[Any, Value], dict[str, Value]]:
@@ -134,6 +147,8 @@ class Program:
             if entry.name in self.rule.defaults or entry.name == "params":
                 raise TypeError(f"state.{entry.name} is shared, and has the name of an option")
             return wrappers.Step.input(entry.name)
+        if entry.name in self.in_blocks:
+            entry = entry._replace(dtype=torch.int8)
         self.entries.append(entry)
         if entry.axes == ELEMENT:
             return self._decode(entry.name, self.width - 1, entry.dtype)
@@ -151,11 +166,13 @@ class Program:
     def _decode(
         self, name: str | None, column: int, dtype: torch.dtype, master: bool = False
     ) -> Value:
-        codec = self._codec(dtype, master)
+        is_blockwise = name in self.in_blocks
+        codec = codecs.Blockwise(str(name)) if is_blockwise else self._codec(dtype, master)
+        domain = ELEMENT | BLOCK if is_blockwise else ELEMENT
         parts = [self._load(column, codec.carrier)]
         for companion, its_dtype in codec.companions.items():
-            self.entries.append(Entry(companion, its_dtype))
-            parts.append(self._load(self.width - 1, its_dtype))
+            self.entries.append(Entry(companion, its_dtype, domain))
+            parts.append(self._load(self.width - 1, its_dtype, domain))
         self._places[name] = codec, [part.detail for part in parts]
         return codec.decode(*parts)
 
@@ -163,12 +180,15 @@ class Program:
         return codecs.choose(dtype, differentiable=self.differentiable, master=master)
 
     def _load(self, column: int, dtype: torch.dtype, domain: int = ELEMENT) -> Value:
-        return Value("load", dtype, detail=column, domain=domain, real=self._real)
+        op = "block_load" if domain & BLOCK else "load"
+        return Value(op, dtype, detail=column, domain=domain & ~BLOCK, real=self._real)
 
     def _store(self, column: int, value: Value) -> Value:
         if not value.axes and self.skip.op != "constant":  # no sweep's test of `skip` covers it
             value = where(self.skip, self._load(column, value.dtype, TENSOR), value)
-        return Value("store", value.dtype, value, detail=column, domain=value.domain | TENSOR)
+        per_block = column > PARAM and self.entries[column - PARAM - 1].domain & BLOCK
+        op = "block_store" if per_block else "store"
+        return Value(op, value.dtype, value, detail=column, domain=value.domain | TENSOR)
 
     def _bind(self, value: Value) -> Value:
         """Fill in what was not known while the rule ran."""

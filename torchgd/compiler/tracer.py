@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
+from math import prod
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torchgd.language.rule import Rule
 
 ANY_SHAPE = (2, 2)
 MOST_DIMENSIONS = 5
+FEWEST_FOR_8_BITS = 4096  # elements: biases and norms take little memory, and each weight counts
 
 
 class Tracer:
@@ -35,6 +37,7 @@ class Tracer:
         dtype: torch.dtype = torch.float32,
         state: Mapping[str, Any] | None = None,
         grad_dtype: torch.dtype | None = None,
+        is_sparse: bool = False,
     ) -> Program:
         """The program for such a parameter, under which its state loses no precision."""
         real, state = dtype.to_real(), state or {}
@@ -45,6 +48,12 @@ class Tracer:
         asked = None if dtype.is_complex else parse_state_dtype(group.get("state_dtype"))
         grad = (grad_dtype or dtype).to_real()
         formats = Formats(real, grad, asked or default, counter, dtype.is_complex)
+        if asked == torch.int8:
+            # A sparse step takes rows, not blocks, and bit operations have no derivative.
+            fits = prod(shape) >= FEWEST_FOR_8_BITS and not (
+                is_sparse or group.get("differentiable")
+            )
+            formats = formats._replace(state=default, eight_bit=fits)
         program = self._find(group, shape, formats, setting)
         if asked is None and state:
             held = (state.get(e.name) for e in program.entries if e.axes and not e.wide)
@@ -89,5 +98,8 @@ class Tracer:
         for program in reversed(candidates):
             if program.shape_reads.fits(shape) and program.reads.numbers_of(group) is not None:
                 return program
-        candidates.append(Program(self.rule, group, tuple(shape), formats, setting))
-        return candidates[-1]
+        program = Program(self.rule, group, tuple(shape), formats, setting)
+        if formats.eight_bit:  # only a trace shows what the state holds
+            program = Program(self.rule, group, tuple(shape), formats, setting, program.narrowable)
+        candidates.append(program)
+        return program

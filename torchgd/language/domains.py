@@ -6,8 +6,14 @@ from collections.abc import Sequence
 # the one before that, and all the others together.
 CONSTANT, STEP, OPTIONS, TENSOR, LEADING, ROWS, COLUMNS = 0, 1, 2, 4, 8, 16, 32
 ELEMENT = LEADING | ROWS | COLUMNS
+# Beside ELEMENT: one value for each run of BLOCK_SIZE elements in memory. Only codecs use it.
+BLOCK, BLOCK_SIZE = 64, 256
 
 AXIS_OF_DIM = {None: ELEMENT, -1: COLUMNS, -2: ROWS}
+
+
+def blocks_in(elements: int) -> int:
+    return -(-elements // BLOCK_SIZE)
 
 
 def axis_of(dim: int, ndim: int) -> int:

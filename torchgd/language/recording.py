@@ -39,6 +39,7 @@ class Recording:
         self.totals: dict[str, Value | None] = {}  # by name, what this parameter adds to each
         self.overwrites: dict[object, Overwrite] = {}  # by the old value's identity
         self.caller: FrameType | None = None  # of the rule, while it runs
+        self.arguments: tuple[Value, ...] = ()  # the p and g that the rule was given
         self._used: dict[int, Value] = {}
         self._calls = Counter[str]()
 

@@ -32,7 +32,7 @@ class Rule:
 
     def __call__(self, p: Value, g: Value, state: State, group: Group) -> Value:
         notes = recording.current()
-        notes.caller = sys._getframe()
+        notes.caller, notes.arguments = sys._getframe(), (p, g)
         try:
             result = self.function(p, g, state, group)
         except (TypeError, AttributeError, IndexError, RuntimeError) as error:

@@ -8,11 +8,12 @@ from torch import Tensor
 from torchgd.language import Group, State, Value
 from torchgd.optimizers.momentum import Momentum
 from torchgd.optimizers.points import TrainingPoint
+from torchgd.runtime.coded import decoded
 
 
 def _look_ahead_point(param: Tensor, state: dict[str, Any]) -> TrainingPoint:
     def add_velocity(sign: int, point: Tensor) -> Tensor:
-        velocity = state["velocity"].detach().to(point.device)
+        velocity = decoded(state, "velocity").detach().to(point.device)
         return point.add_(velocity, alpha=sign * state["look_ahead"].item())
 
     weight = param.detach().clone()

@@ -61,6 +61,23 @@ def cut_axes(param: Any) -> tuple[int, ...]:
     )
 
 
+def shard_counts(param: Any) -> list[int]:
+    """For each of its dimensions, the number of pieces that it is cut into."""
+    counts = [1] * param.ndim
+    for mesh_dim, how in enumerate(param.placements if is_sharded(param) else ()):
+        if hasattr(how, "dim"):
+            counts[how.dim] *= param.device_mesh.size(mesh_dim)
+    return counts
+
+
+def vector_placement(param: Any) -> Any:
+    """The mesh and placements of a vector that has a part for each of the parameter's shards."""
+    if not is_sharded(param):
+        return None
+    shard = sys.modules["torch.distributed.tensor"].Shard(0)
+    return param.device_mesh, tuple(shard if hasattr(h, "dim") else h for h in param.placements)
+
+
 def assemble(shard: Tensor, shape: tuple[int, ...], place: Any) -> Any:
     strides = torch.empty(shape, device="meta").stride()
     return dtensor_class().from_local(shard, *place, shape=torch.Size(shape), stride=strides)

@@ -13,9 +13,10 @@ from torchgd.compiler.codecs import FORMATS
 from torchgd.compiler.columns import PARAM
 from torchgd.compiler.tracer import Tracer
 from torchgd.compiler.wrappers import Setting
+from torchgd.language.domains import BLOCK
 from torchgd.language.state import Entry
-from torchgd.runtime import sharding
-from torchgd.runtime.state import allocate, check_entry, dtype_of, layout_of, start_of
+from torchgd.runtime import coded, sharding
+from torchgd.runtime.state import allocate, blocks_of, check_entry, dtype_of, layout_of, start_of
 
 Groups = list[dict[str, Any]]
 
@@ -54,7 +55,7 @@ class Slot:
         # Repeated rows are summed in at least float32.
         grad_dtype = torch.promote_types(like.dtype, torch.float32) if is_sparse else like.dtype
         self.program = program = tracer.find(
-            self.group, setting, self.whole_shape, param.dtype, state, grad_dtype
+            self.group, setting, self.whole_shape, param.dtype, state, grad_dtype, is_sparse
         )
         self._grad_dtype = grad_dtype
         self._check_shape()
@@ -111,7 +112,8 @@ class Slot:
     def complete(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         """The entries to create or convert so that the program can run on this state."""
         is_dense = self.layout.holds(sharding.local(self.param))
-        changes, staged = {}, [] if is_dense else [PARAM]
+        changes = coded.convert(self.name, self.param, self.program, self._started(state))
+        state, staged = {**state, **changes}, [] if is_dense else [PARAM]
         for column, entry in enumerate(self.program.entries, PARAM + 1):
             old = state.get(entry.name)
             new = self._buffer(entry, old) if entry.axes else self._scalar(entry, old)
@@ -173,7 +175,19 @@ class Slot:
             raise RuntimeError(f"the gradient of {self.name} {memory.FREED}")
         return grad if grad.dtype == self._grad_dtype else grad.to(self._grad_dtype)
 
+    def _started(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The state, with the starts of new 8-bit entries. Zero needs no encoding."""
+        started = dict(state)
+        for entry in self.program.entries:
+            is_new = entry.name in self.program.in_blocks and state.get(entry.name) is None
+            if is_new and (start := start_of(entry, self.program, self.group)):
+                wide = entry._replace(dtype=torch.float32)
+                started[entry.name] = allocate(self.param, wide, start, self.param.device)
+        return started
+
     def _layout(self, entry: Entry) -> Layout:
+        if entry.domain & BLOCK:
+            return Layout((blocks_of(self.param),), (1,))
         return self.layout.over(entry.axes) if self.program.has_axes else self.layout
 
     def _buffer(self, entry: Entry, old: Tensor | None) -> Tensor:

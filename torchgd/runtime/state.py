@@ -1,6 +1,7 @@
 """Tensors of state: making them, for a first step and for a checkpoint alike, and checking them."""
 
 from collections.abc import Mapping
+from math import prod
 from numbers import Real
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from torchgd.backends.memory import Layout
 from torchgd.compiler.program import Program
-from torchgd.language.domains import ELEMENT, shape_over
+from torchgd.language.domains import BLOCK, ELEMENT, blocks_in, shape_over
 from torchgd.language.state import Entry
 from torchgd.language.values import Value
 from torchgd.runtime import sharding
@@ -24,7 +25,11 @@ def allocate(param: Tensor, entry: Entry, value: Any, scalar_device: torch.devic
         return torch.scalar_tensor(float(value), dtype=dtype, device=scalar_device)
     if isinstance(value, Tensor) and value.layout != param.layout:
         return value.to(param.device, dtype, copy=True)
-    if entry.axes == ELEMENT:
+    if entry.domain & BLOCK:
+        new = torch.empty(blocks_of(param), dtype=dtype, device=param.device)
+        if place := _placement(param, entry):
+            new = sharding.assemble(new, _shape(param, entry), place)
+    elif entry.axes == ELEMENT:
         new = torch.empty_like(param, dtype=dtype)
     else:
         layout = layout_of(param, has_axes=True).over(entry.axes)
@@ -34,6 +39,13 @@ def allocate(param: Tensor, entry: Entry, value: Any, scalar_device: torch.devic
     if isinstance(value, Tensor):
         return new.copy_(value)
     return new.fill_(complex(value, value) if dtype.is_complex else value)
+
+
+def blocks_of(param: Tensor) -> int:
+    """The blocks of its largest shard. Each shard has as many scales, so that they split evenly."""
+    cuts = zip(param.shape, sharding.shard_counts(param), strict=True)
+    largest = prod(-(-size // count) for size, count in cuts)
+    return blocks_in(max(largest, sharding.local(param).numel()))
 
 
 def dtype_of(param: Tensor, entry: Entry) -> torch.dtype:
@@ -69,13 +81,25 @@ def check_entry(name: str, param: Tensor, entry: Entry, value: Any) -> None:
             raise ValueError(f"{subject} must be a single number")
     elif not isinstance(value, Tensor):
         raise ValueError(f"{subject} must be a tensor, not {type(value).__name__}")
-    elif value.shape != (
-        param.shape if entry.axes == ELEMENT else shape_over(entry.axes, param.shape)
-    ):
+    elif value.shape != _shape(param, entry):
         raise ValueError(
             f"{subject} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}"
         )
+    elif entry.domain & BLOCK and value.dtype != entry.dtype:
+        raise ValueError(f"{subject} is {value.dtype}, but scales are {entry.dtype}")
     elif value.is_complex() != param.is_complex():
         raise ValueError(f"{subject} is {value.dtype}, but the parameter is {param.dtype}")
-    elif sharding.placement(value) != sharding.placement(param, entry.axes):
+    elif sharding.placement(value) != _placement(param, entry):
         raise ValueError(f"{subject} is not sharded as the parameter is")
+
+
+def _shape(param: Tensor, entry: Entry) -> tuple[int, ...]:
+    if entry.domain & BLOCK:
+        return (blocks_of(param) * prod(sharding.shard_counts(param)),)
+    return param.shape if entry.axes == ELEMENT else shape_over(entry.axes, param.shape)
+
+
+def _placement(param: Tensor, entry: Entry) -> Any:
+    if entry.domain & BLOCK:
+        return sharding.vector_placement(param)
+    return sharding.placement(param, entry.axes)

@@ -74,6 +74,12 @@ CHECKS = {rule: Check(ours(rule), torchs(rule, foreach=False)) for rule in RULES
         tolerance=0.1,
         order=2,
     ),
+    "AdamW, int8 state": Check(
+        ours("AdamW", state_dtype=torch.int8),
+        torchs("AdamW", foreach=False),
+        tolerance=0.1,
+        order=2,
+    ),
     "AdamW, bfloat16, master weights": Check(
         ours("AdamW", master_weights=True, state_dtype=torch.float32),
         on_fp32_copy(torchs("AdamW", foreach=False)),

@@ -3,7 +3,7 @@
 Numba's own arithmetic would widen float32 and int32 at every literal, and it has no float16.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from math import inf
 from typing import Any
@@ -14,9 +14,11 @@ from numba import types
 from numba.core import cgutils
 
 from torchgd.backends.cpu.native import WORD, intrinsic
+from torchgd.backends.cpu.phases import Phases
 from torchgd.backends.tiling import LENGTH, PERIOD_AND_STRIDE
-from torchgd.compiler.code import REDUCTIONS, Code, Instruction, select
+from torchgd.compiler.code import ON_BLOCKS, REDUCTIONS, STORES, Code, Instruction, select
 from torchgd.compiler.columns import GRAD, NAMED, NAMED_COUNT, ROW_SIZE, WORDS
+from torchgd.language.domains import BLOCK_SIZE
 
 # Elements at a time: few enough squares to add up in float32, and to gather on the stack.
 BLOCK = 512
@@ -30,6 +32,7 @@ TYPES = {
     torch.float16: ir.HalfType(),
     torch.int32: ir.IntType(32),
     torch.int16: ir.IntType(16),
+    torch.int8: ir.IntType(8),
     torch.bool: ir.IntType(1),
 }
 FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
@@ -87,9 +90,10 @@ class Emitter:
         # Read before any loop: LLVM cannot know that its stores leave the table alone.
         self.addresses = {
             i: self.word(self.row, i.detail[1] if i.op in REDUCTIONS else i.detail)
-            for i in select(code, "load", "store", *REDUCTIONS)
+            for i in select(code, "load", "block_load", *STORES, *REDUCTIONS)
         }
-        self.emit(per_element=False, index=WORD(0))
+        self.phases = Phases.of(code)
+        self.emit((at for at, i in enumerate(code) if not i.per_element), WORD(0))
 
     def once(self, *_: ir.Value) -> None:
         """Code with no elements is done by now."""
@@ -154,6 +158,9 @@ class Emitter:
     def sweep(self, start: ir.Value, stop: ir.Value, totals: list[ir.Value]) -> None:
         builder = self.builder
         with self.blocks(start, stop) as block:
+            if self.phases.maxima:
+                self.in_two_loops(*block)
+                return
             results = [self.variable(result) for result in self.reduce(*block, exact=False)]
             pairs = zip(self.reductions, results, strict=True)
             # Squaring in float32 is three times as fast, and enough unless it leaves that range.
@@ -164,6 +171,27 @@ class Emitter:
                         builder.store(exact, result)
             for instruction, total, result in zip(self.reductions, totals, results, strict=True):
                 self.accumulate(instruction, total, builder.load(result))
+
+    def in_two_loops(self, start: ir.Value, stop: ir.Value) -> None:
+        """Write one block, with what waits for its maxima in a loop of its own."""
+        builder, code, phases = self.builder, self.code, self.phases
+        maxima = {at: self.variable(TYPES[code[at].dtype](0)) for at in phases.maxima}
+        buffers = {
+            at: cgutils.alloca_once(builder, TYPES[code[at].dtype], BLOCK_SIZE)
+            for at in phases.spilled
+        }
+        with self.elements(start, stop) as index:
+            for at, largest in maxima.items():
+                both = [builder.load(largest), self.values[code[at].args[0]]]
+                builder.store(self.function("smax", both), largest)
+            for at, buffer in buffers.items():
+                builder.store(self.values[at], builder.gep(buffer, [builder.sub(index, start)]))
+        self.values |= {at: builder.load(largest) for at, largest in maxima.items()}
+        self.emit(phases.between, builder.udiv(start, WORD(BLOCK_SIZE)))
+        with self.indices(start, stop) as index:
+            for at, buffer in buffers.items():
+                self.values[at] = builder.load(builder.gep(buffer, [builder.sub(index, start)]))
+            self.emit(phases.second, index)
 
     def across(self, start: ir.Value, stop: ir.Value, cell: ir.Value) -> None:
         """Sweep a range, and reduce each element into a cell of its own."""
@@ -177,11 +205,17 @@ class Emitter:
     @contextmanager
     def blocks(self, start: ir.Value, stop: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
         builder, gathers = self.builder, select(self.code, "gather")
-        if not (gathers or self.reductions):
+        is_aligned = bool(select(self.code, *ON_BLOCKS))
+        if not (gathers or self.reductions or is_aligned):
             yield start, stop
             return
-        with cgutils.for_range_slice(builder, start, stop, WORD(BLOCK)) as (first, _):
-            end = builder.add(first, WORD(BLOCK))
+        size = WORD(BLOCK_SIZE if is_aligned else BLOCK)
+        origin = builder.and_(start, WORD(-BLOCK_SIZE)) if is_aligned else start
+        with cgutils.for_range_slice(builder, origin, stop, size) as (first, _):
+            end = builder.add(first, size)
+            if is_aligned:  # a row may begin inside a block
+                first = self.function("smax", [first, start])
+                self.emit(self.phases.before, builder.udiv(first, size))
             end = builder.select(builder.icmp_signed("<", end, stop), end, stop)
             for instruction in gathers:
                 self.gather(instruction, first, end)
@@ -213,13 +247,18 @@ class Emitter:
 
     @contextmanager
     def elements(self, start: ir.Value, stop: ir.Value) -> Iterator[ir.Value]:
+        with self.indices(start, stop) as index:
+            self.emit(self.phases.first, index)
+            yield index
+
+    @contextmanager
+    def indices(self, start: ir.Value, stop: ir.Value) -> Iterator[ir.Value]:
         builder = self.builder
         for instruction in select(self.code, "ramp"):
             first, rise = (self.values[arg] for arg in instruction.args)
             height = builder.add(first, builder.mul(rise, builder.trunc(start, rise.type)))
             self.running[instruction] = self.variable(height)
         with cgutils.for_range_slice(builder, start, stop, WORD(1)) as (index, _):
-            self.emit(per_element=True, index=index)
             yield index
 
     def term(self, reduction: Instruction, kind: ir.Type) -> ir.Value:
@@ -234,9 +273,9 @@ class Emitter:
             return self.function("maximum", [a, b])
         return self.builder.fadd(a, b, flags=["reassoc", "contract"])
 
-    def emit(self, per_element: bool, index: ir.Value) -> None:
-        for position, instruction in enumerate(self.code):
-            if instruction.per_element == per_element and instruction.op not in REDUCTIONS:
+    def emit(self, positions: Iterable[int], index: ir.Value) -> None:
+        for position in positions:
+            if (instruction := self.code[position]).op not in REDUCTIONS:
                 args = [self.values[arg] for arg in instruction.args]
                 self.values[position] = self.instruction(instruction, args, index)
 
@@ -272,7 +311,7 @@ class Emitter:
                 return height
             case "gather":
                 return builder.load(builder.gep(self.running[instruction], [index]))
-            case "load" | "store":
+            case "load" | "store" | "block_load" | "block_store":
                 cell = self.pointer(self.addresses[instruction], result, index)
                 return builder.store(args[0], cell) if args else builder.load(cell)
             case "broadcast":

@@ -106,6 +106,13 @@ def compile_function(function: FunctionType) -> Any:
 def _sources() -> str:
     """A digest of the files whose code or constants end up in compiled functions."""
     package = Path(__file__).parents[2]
-    names = ("backends/cpu/emitter", "backends/cpu/native", "backends/tiling", "compiler/columns")
+    names = (
+        "backends/cpu/emitter",
+        "backends/cpu/native",
+        "backends/cpu/phases",
+        "backends/tiling",
+        "compiler/columns",
+        "language/domains",
+    )
     text = b"".join((package / f"{name}.py").read_bytes() for name in names)
     return hashlib.sha256(text).hexdigest()

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from torchgd.backends import tiling
 from torchgd.compiler import columns
+from torchgd.language import domains
 
 GROUP, GRAD = tl.constexpr(columns.GROUP), tl.constexpr(columns.GRAD)
 NAMED, NAMED_COUNT = tl.constexpr(columns.NAMED), tl.constexpr(columns.NAMED_COUNT)
@@ -13,6 +14,7 @@ FIELDS, FIRST_TILE = tl.constexpr(tiling.FIELDS), tl.constexpr(tiling.FIRST_TILE
 LENGTH, INNER = tl.constexpr(tiling.LENGTH), tl.constexpr(tiling.INNER)
 OUTPUTS, SEGMENTS = tl.constexpr(tiling.OUTPUTS), tl.constexpr(tiling.SEGMENTS)
 SPAN, WIDTH = tl.constexpr(tiling.SPAN), tl.constexpr(tiling.WIDTH)
+BLOCK_SIZE = tl.constexpr(domains.BLOCK_SIZE)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -196,6 +198,13 @@ def reduce_tile(
 def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """Triton's own maximum ignores NaN."""
     return tl.max(tl.where(x != x, 0, x), axis) + tl.sum(tl.where(x != x, x, 0), axis)
+
+
+@triton.jit
+def block_max(x: tl.tensor) -> tl.tensor:
+    """For each lane, the largest value in its block of 8-bit state."""
+    rows = tl.reshape(x, (x.numel // BLOCK_SIZE, BLOCK_SIZE))
+    return tl.reshape(tl.broadcast_to(tl.max(rows, 1)[:, None], rows.shape), x.shape)
 
 
 @triton.jit

@@ -10,10 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from torchgd.backends.cuda.kernel import largest, power
+from torchgd.backends.cuda.kernel import block_max, largest, power
 from torchgd.backends.tiling import PERIOD_AND_STRIDE
-from torchgd.compiler.code import REDUCTIONS, Code, Instruction
+from torchgd.compiler.code import ON_BLOCKS, REDUCTIONS, Code, Instruction
 from torchgd.compiler.columns import GRAD, WORDS
+from torchgd.language.domains import BLOCK_SIZE
 
 # A lane is a tensor, an element of a whole and aligned block, or an element of any other block.
 # With "terms", it is that last, and the function returns what its reduction would reduce.
@@ -77,7 +78,13 @@ def lower(code: Code, lanes: Lanes, compact: tuple[int, ...] = ()) -> Any:
     # Triton compiles a function from its text, which it looks up as a traceback would.
     filename = f"<torchgd {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace: dict[str, Any] = {"__name__": __name__, "tl": tl, "power": power, "largest": largest}
+    namespace: dict[str, Any] = {
+        "__name__": __name__,
+        "tl": tl,
+        "power": power,
+        "largest": largest,
+        "block_max": block_max,
+    }
     exec(compile(source, filename, "exec"), namespace)
     return triton.jit(namespace[name])
 
@@ -90,6 +97,8 @@ def _line(position: int, instruction: Instruction, lanes: Lanes, compact: tuple[
     fields = {"dtype": kind, "mask": mask, "masked": mask and f"{mask}, other=0"}
     if op in REDUCTIONS:
         return _reduction(op, names, detail[1], lanes)
+    if op in ON_BLOCKS:
+        return _on_blocks(position, instruction, kind, lanes)
     if op == "gather":
         return f"v{position} = tl.load({_gathered(kind, *detail)}{fields['masked']})"
     if op == "word":
@@ -113,6 +122,22 @@ def _reduction(op: str, factors: list[str], column: int, lanes: Lanes) -> str:
     # Only this block adds to the cell, so the order is fixed.
     write = "tl.atomic_add" if lanes == "named" else "tl.store"
     return f"{write}({cell} + extra, {function}({terms}, None))"
+
+
+def _on_blocks(position: int, instruction: Instruction, kind: str, lanes: Lanes) -> str:
+    """Tiles that write start at a multiple of the block's size, and so do their pieces."""
+    op, _, args, column, _ = instruction
+    is_whole = lanes == "whole"
+    if op == "block_max":
+        terms = f"v{args[0]}" if is_whole else f"tl.where(mask, v{args[0]}, 0)"
+        return f"v{position} = block_max({terms})"
+    address = ADDRESS.format(detail=column, dtype=kind)
+    pointer = f"{address} + start // {BLOCK_SIZE} + lanes // {BLOCK_SIZE}"
+    if op == "block_load":
+        return f"v{position} = tl.load({pointer}{'' if is_whole else ', mask=mask, other=0'})"
+    is_first = f"(lanes % {BLOCK_SIZE} == 0){'' if is_whole else ' & mask'}"
+    # Other warps read the cell too.
+    return f"tl.debug_barrier()\n    tl.store({pointer}, v{args[0]}, mask={is_first})"
 
 
 def _gathered(kind: str, column: int, axis: int) -> str:

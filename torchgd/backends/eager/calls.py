@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchgd import compat
 from torchgd.backends.eager.scalars import Scalars, bitcast, function_of
-from torchgd.compiler.code import REDUCTIONS, Instruction
+from torchgd.compiler.code import REDUCTIONS, STORES, Instruction
 
 # For each column of the table, a tensor: of one parameter, of a slice of it, or of several joined.
 Row: TypeAlias = dict[int, Tensor]
@@ -24,6 +24,7 @@ class Extent(NamedTuple):
     shape: Sequence[int]
     device: torch.device
     first: int | Tensor = 0  # the position of the first in its parameter, or each one's offset
+    blocks: Any = None  # its Blocks, if the code has any
 
 
 class Result(int):
@@ -52,7 +53,7 @@ class Calls:
         self._calls: list[Operation] = []
         self._placed: dict[int, Any] = {}
         self._loads: dict[Result, int] = {}
-        self.effects = [i for i in self._code if i.per_element and i.op in ("store", *REDUCTIONS)]
+        self.effects = [i for i in self._code if i.per_element and i.op in (*STORES, *REDUCTIONS)]
         self._outputs = [self._output(effect) for effect in self.effects]
         self._overwrites = set() if torch.is_grad_enabled() else self._free_operands(in_place)
         last = {
@@ -87,6 +88,8 @@ class Calls:
         if effect.op in REDUCTIONS:
             return self._call(_product, *map(self._place, effect.args))
         value = self._place(effect.args[0])
+        if effect.op == "block_store":
+            return self._call(_block_maxima, EXTENT, value)
         # What is stored unchanged would otherwise lie in a tensor about to be overwritten.
         return self._call(torch.clone, value) if value in self._loads else value
 
@@ -109,6 +112,11 @@ class Calls:
                 load := self._call(_expand, EXTENT, self._call("load", column[0], dtype))
             ] = column[0]
             return load
+        if op == "block_load":
+            return self._call(_over_blocks, EXTENT, self._call("load", column, dtype))
+        if op == "block_max":
+            maxima = self._call(_block_maxima, EXTENT, self._place(args[0]))
+            return self._call(_over_blocks, EXTENT, maxima)
         if op == "broadcast":
             return self._spread(self._place(args[0]))
         if op == "flush":  # three more passes would cost more than subnormals do
@@ -192,6 +200,14 @@ def _by_row(args: list[Any], rows: int) -> Iterator[tuple[Any, ...]]:
 
 def _expand(extent: Extent, value: Tensor) -> Tensor:
     return value.expand(extent.shape)
+
+
+def _block_maxima(extent: Extent, elements: Tensor) -> Tensor:
+    return extent.blocks.largest(elements)
+
+
+def _over_blocks(extent: Extent, per_block: Tensor) -> Tensor:
+    return extent.blocks.spread(per_block)
 
 
 def _fill(extent: Extent, value: Tensor) -> Tensor:

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from torchgd import compat
 from torchgd.backends import memory
+from torchgd.backends.eager.blocks import Blocks
 from torchgd.backends.eager.calls import Extent, Row
 from torchgd.backends.eager.scalars import moved
 from torchgd.backends.memory import Layout
 from torchgd.compiler.arithmetic import CHECKSUM_FACTORS
+from torchgd.language.domains import BLOCK_SIZE, blocks_in
 
 # Elements at a time. This bounds the temporaries, and on the CPU keeps them in the cache.
 CPU_PORTION, DEVICE_PORTION = 1 << 17, 1 << 25
@@ -39,12 +41,13 @@ def flat(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
 
-def portions(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
-    """Runs of about `limit` elements. Only vectors are cut."""
+def portions(pieces: Iterable[Piece], limit: int, grain: int = 1) -> Iterator[list[Piece]]:
+    """Runs of about `limit` elements. Only vectors are cut, at multiples of `grain`."""
+    limit += -limit % grain
     portion, room = list[Piece](), limit
     for piece in pieces:
         owner, row, shape, _ = piece
-        size, done = prod(shape), 0
+        size, done, room = prod(shape), 0, room + -room % grain
         while len(shape) == 1 and size - done > room:
             cut = slice(done, done + room)
             yield [*portion, Piece(owner, {c: t[cut] for c, t in row.items()}, (room,), done)]
@@ -76,6 +79,14 @@ class Pack:
         first = self._repeat(memory.upload(np.array(offsets).astype(np.int32), self._device))
         return Extent((sum(self.sizes),), self._device, first)
 
+    def blocks(self) -> Blocks:
+        """Each piece begins a block."""
+        counts, sizes = np.array(list(map(blocks_in, self.sizes))), np.array(self.sizes)
+        gaps = counts * BLOCK_SIZE - sizes
+        shifts = self._repeat(memory.upload(gaps.cumsum() - gaps, self._device))
+        positions = torch.arange(len(shifts), device=self._device) + shifts
+        return Blocks(positions // BLOCK_SIZE, int(counts.sum()))
+
     def spread(self, value: Tensor) -> Tensor:
         """For each element, its parameter's entry of a vector."""
         if not value.dim():
@@ -90,7 +101,7 @@ class Pack:
 
     def scatter(self, column: int, values: Tensor) -> None:
         targets = [piece.row[column].view(values.dtype) for piece in self.pieces]
-        compat.copy_all(targets, list(values.split(self.sizes)))
+        compat.copy_all(targets, list(values.split(list(map(len, targets)))))
 
     def reduce(self, op: str, terms: Tensor) -> Tensor:
         lengths = memory.upload(np.array(self.sizes), terms.device)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,14 +12,15 @@ from torch import Tensor
 from torchgd import compat
 from torchgd.backends import memory, sparse
 from torchgd.backends.eager import pieces
+from torchgd.backends.eager.blocks import Blocks
 from torchgd.backends.eager.calls import Calls, Extent, view_as
 from torchgd.backends.eager.pieces import Pack, Piece, as_real
 from torchgd.backends.eager.scalars import Scalars, is_readable
 from torchgd.backends.memory import Layout
-from torchgd.compiler.code import REDUCTIONS, Instruction, select
+from torchgd.compiler.code import REDUCTIONS, STORES, Instruction, select
 from torchgd.compiler.columns import GRAD
 from torchgd.compiler.stages import Sweep
-from torchgd.language.domains import COLUMNS, ELEMENT, ROWS
+from torchgd.language.domains import BLOCK_SIZE, COLUMNS, ELEMENT, ROWS, blocks_in
 
 if TYPE_CHECKING:
     from torchgd.backends.eager.batch import EagerBatch
@@ -37,6 +39,8 @@ class Pass:
         self._code = code = sweep.code.sweep
         self._columns = {i.detail for i in select(code, "load", "store")}
         self._columns |= {i.detail[0] for i in select(code, "gather")}
+        self._per_block = {i.detail for i in select(code, "block_load", "block_store")}
+        self._grain = BLOCK_SIZE if self._per_block else 1
         self._has_ramp = bool(select(code, "ramp"))
         is_wide = any(i.per_element and i.dtype == torch.float64 for i in code)
         self._device = memory.home(batch.device) if is_wide else batch.device
@@ -91,7 +95,7 @@ class Pass:
                 together.append(self._flattened(piece) or piece)
             else:
                 together.append(piece)
-        yield from pieces.portions(together, self._limit)
+        yield from pieces.portions(together, self._limit, self._grain)
 
     def _run_sparse(self, owner: int, calls: Calls) -> None:
         indices, _, values = self._batch.named[owner]
@@ -105,13 +109,14 @@ class Pass:
     def _run_packed(self) -> list[int]:
         """Return the rows that cannot be packed."""
         flat = [self._flattened(self._piece(row)) for row in range(len(self._batch.slots))]
-        for portion in pieces.portions(filter(None, flat), self._limit):
-            pack = Pack(portion, self._device)
+        for portion in pieces.portions(filter(None, flat), self._limit, self._grain):
+            pack = Pack(list(map(self._with_blocks, portion)), self._device)
             calls = self._calls(pack.spread)
             row = {column: tensor.to(self._device) for column, tensor in pack.row.items()}
-            outputs = calls.run([row], [pack.extent(self._has_ramp)])
+            blocks = pack.blocks() if self._per_block else None
+            outputs = calls.run([row], [pack.extent(self._has_ramp)._replace(blocks=blocks)])
             for effect, [values] in zip(calls.effects, outputs, strict=True):
-                if effect.op == "store":
+                if effect.op in STORES:
                     pack.scatter(effect.detail, self._unless_skipped(row[effect.detail], values))
                 elif effect.detail[0] in self._batch.pipeline.shares:
                     self._partials[effect].append((0, pieces.reduce(effect.op, values, None)))
@@ -140,13 +145,30 @@ class Pass:
             layout = Layout((*shape, 2), (*(2 * stride for stride in strides), 1))
         return pieces.flattened(piece, layout)
 
+    def _with_blocks(self, piece: Piece) -> Piece:
+        """The piece with its part of each array that has one number a block."""
+        first = piece.first // BLOCK_SIZE
+        cut, tensors = slice(first, first + blocks_in(prod(piece.shape))), self._batch.tensors
+        parts = {column: tensors[column][piece.owner][cut] for column in self._per_block}
+        return piece._replace(row=piece.row | parts)
+
+    def _extent(self, piece: Piece) -> Extent:
+        blocks = None
+        if self._per_block:
+            whole = self._batch.slots[piece.owner].layout
+            layout = Layout(piece.shape, (1,)) if len(piece.shape) == 1 else whole
+            blocks = Blocks.of(layout, self._device)
+        return Extent(piece.shape, self._device, piece.first, blocks)
+
     def _apply(self, calls: Calls, portion: list[Piece]) -> None:
+        if self._per_block:
+            portion = list(map(self._with_blocks, portion))
         rows = [piece.row for piece in portion]
         if memory.home(self._batch.device) != self._batch.device:
             rows = [
                 {column: tensor.to(self._device) for column, tensor in row.items()} for row in rows
             ]
-        outputs = calls.run(rows, [Extent(p.shape, self._device, p.first) for p in portion])
+        outputs = calls.run(rows, list(map(self._extent, portion)))
         dim = {0: None, ROWS: -2, COLUMNS: -1}[self._sweep.along]
         for effect, values in zip(calls.effects, outputs, strict=True):
             if effect.op in REDUCTIONS:

@@ -1,14 +1,18 @@
-"""Speed and memory of AdamW with clipping inside the step and with 16-bit storage."""
+"""Speed and memory of AdamW with clipping inside the step and with 16-bit and 8-bit storage."""
 
 import gc
 import os
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import accumulate
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.contenders import OURS, Factory, ours, torchs
+from benchmarks.contenders import OURS, RULES, Factory, ours, torchs
 from benchmarks.modes import MODES
 from benchmarks.race import TOLERANCE_16_BIT, Race
 from benchmarks.report import Report, Row, argument_parser, find_models, progress
@@ -19,6 +23,18 @@ from torchgd.selftest.rules import with_clipping
 MAX_NORM = 1.0
 TORCH_FUSED = torchs("AdamW", fused=True)
 TORCH_CLIPPED = with_clipping(TORCH_FUSED, MAX_NORM)
+
+EIGHT_BIT_PACKAGES = ("bitsandbytes", "torchao")
+
+
+def eight_bit_rivals() -> dict[str, Factory]:
+    """Those that are installed, after clip_grad_norm_. A rival that fails is left out of a race."""
+
+    def make(package: str, params: Any) -> Optimizer:
+        return import_module(f"{package}.optim").AdamW8bit(params, **RULES["AdamW"])
+
+    installed = filter(find_spec, EIGHT_BIT_PACKAGES)
+    return {package: with_clipping(partial(make, package), MAX_NORM) for package in installed}
 
 
 def speed(
@@ -62,6 +78,14 @@ def measure(model: str, fp32: Workload, seconds: float, report: Report) -> None:
         f"{model}: no clipping, against torch's fused bf16",
         [{"mode": "bf16", **speed((TORCH_FUSED, bf16), (ours("AdamW"), bf16), seconds)}],
     )
+    if rivals := eight_bit_rivals():
+        int8 = ours("AdamW", state_dtype=torch.int8, max_grad_norm=MAX_NORM)
+        rows = []
+        for name, workload in {"fp32": fp32, "bf16": bf16}.items():
+            entries = {key: (make, workload) for key, make in ({OURS: int8} | rivals).items()}
+            race = Race({"torch": (TORCH_CLIPPED, fp32)} | entries, TOLERANCE_16_BIT)
+            rows.append({"weights": name, **race.run(seconds).columns()})
+        report.add(f"{model}: 8-bit state with clipping, against other packages", rows)
     report.add(f"{model}: memory of weights, gradients and state, with clipping", sizes)
 
 

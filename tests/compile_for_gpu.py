@@ -58,6 +58,8 @@ def inspect(kernel, constants, arch):
         "stack": int(usage["STACK"]),
         "wide_loads": len(re.findall(r"ld\.global\.(v4\.[bf]32|v2\.[bf]64)", ptx)),
         "wide_stores": len(re.findall(r"st\.global\.(v4\.[bf]32|v2\.[bf]64)", ptx)),
+        "code_loads": len(re.findall(r"ld\.global\.v2\.b32", ptx)),
+        "code_stores": len(re.findall(r"st\.global\.v2\.b32", ptx)),
         "approximate": sorted(set(re.findall(r"(?:sqrt|div)\.(?:approx|full|rn\.ftz)", ptx))),
         "doubles": bool(re.search(r"\b(add|sub|mul|fma|div|sqrt)[a-z.]*\.f64", ptx)),
     }
@@ -70,7 +72,9 @@ def describe(sweep, pipeline, is_built_in, arch):
             yield {"pass": "prepare"} | found
         elif is_built_in and sweep.axes == ELEMENT and not sweep.along:
             for op in ("load", "store"):  # 16-byte accesses that a thread's elements need
-                size = sum(i.dtype.itemsize for i in select(sweep.kernel_code.sweep, op))
+                sizes = [i.dtype.itemsize for i in select(sweep.kernel_code.sweep, op)]
+                size = sum(size for size in sizes if size > 1)  # its 8-bit codes take 8 bytes
+                found[f"code_{op}s_needed"] = sizes.count(1)
                 found[f"{op}s_needed"] = size * constants["BLOCK"] // launch.THREADS // 16
             yield {"pass": "update" if sweep in pipeline.writes else "norm"} | found
         else:

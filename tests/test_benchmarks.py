@@ -235,7 +235,8 @@ def test_every_path_has_a_rival_with_the_same_update(path, workload):
 
 
 @pytest.mark.parametrize(
-    ("mode", "held"), [("fp32", 16), ("bf16", 8), ("bf16, master weights", 10)]
+    ("mode", "held"),
+    [("fp32", 16), ("bf16", 8), ("bf16, master weights", 10), ("bf16, int8 state", 6.03)],
 )
 def test_measured_bytes_a_parameter(mode, held):
     dtype, make = MODES[mode]

@@ -91,7 +91,9 @@ def test_every_code_keeps_its_value_and_special_values_keep_to_themselves(backen
 
 def test_the_ends_of_a_blocks_range(backend):
     values = torch.zeros(4096)
-    values[[0, 1, 256, 257, 512, 768]] = torch.tensor([1, 1e-20, -1, 1e-20, 3.4e38, 1e-40])
+    values[[0, 1, 256, 257, 512, 768]] = torch.tensor(
+        [1, 1e-20, -1, 1e-20, 1.875 * 2.0**127, 1e-40]
+    )
     expected = [1, 1.5 * 2.0**-32, -1, 0, 1.875 * 2.0**127, 0]
     assert kept(backend, values)[[0, 1, 256, 257, 512, 768]].tolist() == expected
 

@@ -52,7 +52,7 @@ def test_a_learning_rate_that_is_off_fails_its_check(name):
 
     def hasty(params):
         optimizer = check.ours(params, fused=False)
-        optimizer.param_groups[0]["lr"] *= 1.2 if name in ("AdamW, bfloat16", "Muon") else 1.01
+        optimizer.param_groups[0]["lr"] *= 1.2 if check.order == 2 else 1.01
         return optimizer
 
     assert check._replace(ours=partial(check.ours, fused=False)).run("cpu")[1] < check.tolerance

@@ -45,7 +45,10 @@ def test_every_rule_compiles_to_wide_exact_code_without_spills(capability):
             assert kernel["wide_stores"] == kernel["stores_needed"], kernel
         if kernel["pass"] == "update":
             assert set(kernel["approximate"]) <= FLUSHING, kernel
-            assert kernel["shared"] == 0 or kernel["dtype"] != "torch.float32", kernel
+            assert kernel["code_loads"] >= kernel["code_loads_needed"], kernel
+            assert kernel["code_stores"] >= kernel["code_stores_needed"], kernel
+            is_all_float32 = kernel["dtype"] == "torch.float32" and not kernel["code_loads_needed"]
+            assert kernel["shared"] == 0 or not is_all_float32, kernel
             assert kernel["doubles"] == (kernel["dtype"] == "torch.float64"), kernel
 
 

@@ -88,8 +88,10 @@ def network(dtype=torch.float32):
 class Run:
     """A model and its optimizer, which is torch's if the backend is None."""
 
+    network = staticmethod(network)
+
     def __init__(self, strategy, backend, name="AdamW", dtype=torch.float32, **options):
-        self.dtype, self.model = dtype, network(dtype)
+        self.dtype, self.model = dtype, self.network(dtype)
         if strategy == "fsdp2":
             fully_shard(self.model[0], mesh=mesh())
             fully_shard(self.model, mesh=mesh())
@@ -557,6 +559,51 @@ def test_dcp_creates_all_state_and_changes_no_weight(name):
     assert not any(entries["low_bits"].any() for entries in created)
     assert list(map(set, created)) == list(map(set, run.train([0]).contents()))
     NUMBA.assert_serves(run.optimizer)
+
+
+class WideRun(Run):
+    """With a weight that is large enough for 8-bit state. Its shards have 12 and 11 blocks."""
+
+    def __init__(self, strategy, backend=NUMBA):
+        super().__init__(strategy, backend, state_dtype=torch.int8)
+
+    @staticmethod
+    def network(dtype):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(6, 134), nn.Tanh(), nn.Linear(134, 43), nn.Linear(43, 1))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "backend"), [("fsdp2", NUMBA), ("fsdp2", EAGER), ("zero", NUMBA)]
+)
+@on_both_ranks
+def test_8_bit_state_resumes_exactly(strategy, backend, tmp_path):
+    unbroken, resumed = (WideRun(strategy, backend) for _ in range(2))
+    unbroken.train([0, 1]).save(tmp_path)
+    resumed.load(tmp_path)
+    assert_equal(resumed.train([2, 3]).contents(), unbroken.train([2, 3]).contents())
+    if strategy == "fsdp2":
+        scales = resumed.inner.state[resumed.params[2]]["exp_avg_scales"]
+        assert (scales.placements, scales.shape) == ((Shard(0),), (24,))
+
+
+@on_both_ranks
+def test_8_bit_state_changes_its_ranks_only_as_float32(tmp_path):
+    sharded, replicated = WideRun("fsdp2").train(), WideRun("ddp")
+    sharded.save(tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="exp_avg.*_scales"):
+        replicated.load(tmp_path)
+    saved, wide = (
+        state
+        | {"state": {i: {k: whole(t) for k, t in s.items()} for i, s in state["state"].items()}}
+        for state in (sharded.inner.state_dict(), sharded.inner.torch_state_dict())
+    )
+    with pytest.raises(ValueError, match=r"saved with \[2, 1\] shards"):
+        replicated.inner.load_state_dict(saved)
+    replicated.inner.load_state_dict(wide)
+    loaded = replicated.inner.torch_state_dict()["state"][2]["exp_avg_sq"]
+    assert_equal(loaded, wide["state"][2]["exp_avg_sq"])
+    assert loaded.all()
 
 
 # The example

@@ -8,8 +8,8 @@ Besides arithmetic, code holds these instructions, each addressed by its `detail
     load, store          through an address in that row: an element, or a 0-dim tensor
     gather               a load from an array that lacks one of the swept axes
     block_load           for each element, its block's integer in an array that has one a block
-    block_max            for each element, the largest in its block of an integer that is at least 0
-    block_store          write what is the same throughout a block to such an array
+    block_max            for each element, its block's largest integer; if that is negative, maybe 0
+    block_store          write to such an array what is at least 0, and the same throughout a block
     checksum, word       a hash of a few 16-bit words of the gradient; one of those words
     keep, coefficient    write and read what is computed once a tensor
     broadcast            its argument, for each element

@@ -123,25 +123,25 @@ class Blockwise:
         code, (nan, base) = cast(stored, int32), self._range(companions[0])
         size = code & nan
         level = size + where(size < nan - 1, base, INF_LEVEL + 1 - nan)
-        bits = where(size == 0, 0, level << DROPPED) | ((code & (255 - nan)) << 24)
+        bits = where(size == 0, 0, level << DROPPED) | (code & (companions[0] << 31))
         return cast(bitcast(bits, float32), stored.real)
 
     def encode(self, value: Value, noise: Value) -> tuple[Value, ...]:
         value = cast(value, float32)
         bits = bitcast(value, int32)
         size = bits & ~SIGN
-        is_finite = size < EXPONENT
-        largest = Value("block_max", int32, where(is_finite, size, 0))
-        is_signed = minimum(Value("block_max", int32, where(value < 0, size, 0)), 1)
-        top = minimum((largest + ((1 << DROPPED) - 1)) >> DROPPED, INF_LEVEL - 1)
+        # Each sum overflows for what must not count: sizes above the last level, and NaN.
+        room = ~SIGN - ((INF_LEVEL - 1) << DROPPED)
+        largest = maximum(Value("block_max", int32, size + room), room) - room
+        negative = Value("block_max", int32, bits + (SIGN + SMALLEST_NORMAL_BITS - 1))
+        is_signed = minimum(maximum(negative, 0) >> 23, 1)
+        top = (largest + ((1 << DROPPED) - 1)) >> DROPPED
         nan, base = self._range(scale := (top << 1) | is_signed)
 
-        level = minimum((size + (noise << (DROPPED - 16))) >> DROPPED, INF_LEVEL - 1)
-        code = where(size < SMALLEST_NORMAL_BITS, 0, maximum(level - base, 1 - is_signed))
-        code = where(is_finite, code, where(size == EXPONENT, nan - 1, nan))
-        # A NaN's sign differs between processors.
-        sign = where(size > EXPONENT, 0, (bits >> 24) & (255 - nan))
-        return cast(code | sign, int8), scale
+        level = (size + (noise << (DROPPED - 16))) >> DROPPED
+        code = minimum(maximum(level - base, 1 - is_signed), nan - 1)
+        code = where(size < SMALLEST_NORMAL_BITS, 0, code) | ((bits >> 24) & (255 - nan))
+        return cast(where(value != value, -1, code), int8), scale
 
     @staticmethod
     def _range(scale: Value) -> tuple[Value, Value]:

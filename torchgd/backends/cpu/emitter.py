@@ -159,7 +159,12 @@ class Emitter:
         builder = self.builder
         with self.blocks(start, stop) as block:
             if self.phases.maxima:
-                self.in_two_loops(*block)
+                # A loop of known length needs next to no setting up.
+                first, whole = block[0], builder.add(block[0], WORD(BLOCK_SIZE), flags=["nsw"])
+                with builder.if_else(builder.icmp_signed("==", block[1], whole)) as branches:
+                    for branch, end in zip(branches, (whole, block[1]), strict=True):
+                        with branch:
+                            self.in_two_loops(first, end)
                 return
             results = [self.variable(result) for result in self.reduce(*block, exact=False)]
             pairs = zip(self.reductions, results, strict=True)

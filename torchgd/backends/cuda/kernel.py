@@ -208,6 +208,14 @@ def block_max(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def block_store(cells: tl.tensor, x: tl.tensor) -> None:
+    """Write each block's value. Lanes beyond the tensor's end hold a negative one."""
+    values = tl.max(tl.reshape(x, (x.numel // BLOCK_SIZE, BLOCK_SIZE)), 1)
+    tl.debug_barrier()  # other warps read the cells too
+    tl.store(cells + tl.arange(0, values.numel), values, mask=values >= 0)
+
+
+@triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """`pow` from functions that Triton's interpreter has too."""
     magnitude = tl.exp(exponent * tl.log(tl.abs(base)))

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchgd.backends.cuda.kernel import block_max, largest, power
+from torchgd.backends.cuda.kernel import block_max, block_store, largest, power
 from torchgd.backends.tiling import PERIOD_AND_STRIDE
 from torchgd.compiler.code import ON_BLOCKS, REDUCTIONS, Code, Instruction
 from torchgd.compiler.columns import GRAD, WORDS
@@ -23,6 +23,7 @@ Lanes: TypeAlias = Literal["tensors", "whole", "masked", "terms", "named"]
 
 # `beside` is the group's numbers or the tiling; `extra` is the figures or the tile's segment.
 HEADER = "def run(row, beside, extra, kept, start, lanes, mask):"
+HELPERS = {"power": power, "largest": largest, "block_max": block_max, "block_store": block_store}
 
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "shl": "<<", "shr": ">>"},
@@ -78,13 +79,7 @@ def lower(code: Code, lanes: Lanes, compact: tuple[int, ...] = ()) -> Any:
     # Triton compiles a function from its text, which it looks up as a traceback would.
     filename = f"<torchgd {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace: dict[str, Any] = {
-        "__name__": __name__,
-        "tl": tl,
-        "power": power,
-        "largest": largest,
-        "block_max": block_max,
-    }
+    namespace: dict[str, Any] = {"__name__": __name__, "tl": tl} | HELPERS
     exec(compile(source, filename, "exec"), namespace)
     return triton.jit(namespace[name])
 
@@ -127,17 +122,14 @@ def _reduction(op: str, factors: list[str], column: int, lanes: Lanes) -> str:
 def _on_blocks(position: int, instruction: Instruction, kind: str, lanes: Lanes) -> str:
     """Tiles that write start at a multiple of the block's size, and so do their pieces."""
     op, _, args, column, _ = instruction
-    is_whole = lanes == "whole"
-    if op == "block_max":
-        terms = f"v{args[0]}" if is_whole else f"tl.where(mask, v{args[0]}, 0)"
-        return f"v{position} = block_max({terms})"
-    address = ADDRESS.format(detail=column, dtype=kind)
-    pointer = f"{address} + start // {BLOCK_SIZE} + lanes // {BLOCK_SIZE}"
+    cells = f"{ADDRESS.format(detail=column, dtype=kind)} + start // {BLOCK_SIZE}"
     if op == "block_load":
-        return f"v{position} = tl.load({pointer}{'' if is_whole else ', mask=mask, other=0'})"
-    is_first = f"(lanes % {BLOCK_SIZE} == 0){'' if is_whole else ' & mask'}"
-    # Other warps read the cell too.
-    return f"tl.debug_barrier()\n    tl.store({pointer}, v{args[0]}, mask={is_first})"
+        masked = "" if lanes == "whole" else ", mask=mask, other=0"
+        return f"v{position} = tl.load({cells} + lanes // {BLOCK_SIZE}{masked})"
+    terms = f"v{args[0]}" if lanes == "whole" else f"tl.where(mask, v{args[0]}, -1)"
+    if op == "block_max":
+        return f"v{position} = block_max({terms})"
+    return f"block_store({cells}, {terms})"
 
 
 def _gathered(kind: str, column: int, axis: int) -> str:

@@ -47,6 +47,9 @@ def with_plain_values(state_dict: StateDict) -> StateDict:
         if group.get("state_dtype") is not None:
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
         group.update(_plain(group))
+    for key, state in state_dict.get("state", {}).items():
+        if isinstance(state, dict) and coded.BLOCK_LAYOUT in state:
+            state_dict["state"][key] = coded.marked(state)
     if not any("master_weights" in group for group in groups):
         return state_dict
     # Neither gloo nor NCCL can send int16, and a full state dict is gathered and scattered.

@@ -564,8 +564,8 @@ def test_dcp_creates_all_state_and_changes_no_weight(name):
 class WideRun(Run):
     """With a weight that is large enough for 8-bit state. Its shards have 12 and 11 blocks."""
 
-    def __init__(self, strategy, backend=NUMBA):
-        super().__init__(strategy, backend, state_dtype=torch.int8)
+    def __init__(self, strategy, backend=NUMBA, state_dtype=torch.int8):
+        super().__init__(strategy, backend, state_dtype=state_dtype)
 
     @staticmethod
     def network(dtype):
@@ -574,7 +574,7 @@ class WideRun(Run):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "backend"), [("fsdp2", NUMBA), ("fsdp2", EAGER), ("zero", NUMBA)]
+    ("strategy", "backend"), [("fsdp2", NUMBA), ("fsdp2", EAGER), ("zero", EAGER)]
 )
 @on_both_ranks
 def test_8_bit_state_resumes_exactly(strategy, backend, tmp_path):
@@ -588,10 +588,19 @@ def test_8_bit_state_resumes_exactly(strategy, backend, tmp_path):
 
 
 @on_both_ranks
+def test_dcp_takes_neither_codes_for_values_nor_values_for_codes(tmp_path):
+    narrow, wide = WideRun("fsdp2").train(), WideRun("fsdp2", state_dtype=torch.float32).train()
+    for name, saver, loader in [("narrow", narrow, wide), ("wide", wide, narrow)]:
+        saver.save(tmp_path / name)
+        with pytest.raises(dcp.CheckpointException, match=r"Size mismatch.*exp_avg"):
+            loader.load(tmp_path / name, allow_partial_load=True)
+
+
+@on_both_ranks
 def test_8_bit_state_changes_its_ranks_only_as_float32(tmp_path):
     sharded, replicated = WideRun("fsdp2").train(), WideRun("ddp")
     sharded.save(tmp_path)
-    with pytest.raises(dcp.CheckpointException, match="exp_avg.*_scales"):
+    with pytest.raises(dcp.CheckpointException, match=r"exp_avg.*_scales"):
         replicated.load(tmp_path)
     saved, wide = (
         state

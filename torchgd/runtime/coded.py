@@ -30,10 +30,31 @@ def is_coded(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.int8
 
 
+def marked(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The state for a checkpoint, whose codes end in one more dimension, of size 1.
+
+    Loaders cast between dtypes without a word, but refuse another shape. So codes are never taken
+    for values, nor values for codes.
+    """
+    state = {**state, **unmarked(state)}
+    return state | {
+        key: state[key].unsqueeze(-1) for key in _with_scales(state) if is_coded(state[key])
+    }
+
+
+def unmarked(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The entries that `marked` has changed, as they were. ZeRO assigns a checkpoint's directly."""
+    if not isinstance(record := state.get(BLOCK_LAYOUT), Tensor):
+        return {}
+    ndim = record.numel() // 2
+    return {k: v.squeeze(-1) for k, v in state.items() if is_coded(v) and v.shape[ndim:] == (1,)}
+
+
 def decoded(state: Mapping[str, Any], key: str) -> Tensor:
     """An entry's values: in float32 if it has 8 bits, and otherwise the entry itself."""
     if not is_coded(codes := state[key]):
         return codes
+    codes = unmarked(state).get(key, codes)
     order = state[BLOCK_LAYOUT].tolist()[: codes.ndim]
     source = sharding.local(codes).permute(order).flatten()
     scales = sharding.local(state[key + SCALES]).to(source.device)
@@ -51,7 +72,7 @@ def widened(state: Mapping[str, Any]) -> dict[str, Any]:
     """The state with no trace of 8 bits."""
     if BLOCK_LAYOUT not in state:
         return dict(state)
-    keys = [key for key in state if f"{key}{SCALES}" in state]
+    keys = _with_scales(state)
     dropped = {BLOCK_LAYOUT, *(key + SCALES for key in keys)}
     kept = {key: value for key, value in state.items() if key not in dropped}
     return kept | {key: decoded(state, key) for key in keys}
@@ -64,7 +85,8 @@ def convert(
     wanted = {entry.name: entry for entry in program.entries}
     if not program.in_blocks and not any(is_coded(state.get(key)) for key in wanted):
         return {}
-    layout, changes = layout_of(param, program.has_axes), {}
+    layout, changes = layout_of(param, program.has_axes), unmarked(state)
+    state = {**state, **changes}
     order, shards = _order_of(layout), sharding.shard_counts(param)
     held = [k for k, v in state.items() if is_coded(v) and (k in wanted or f"{k}{SCALES}" in state)]
     saved = _checked_order(name, param, state, held) if held else order
@@ -123,6 +145,10 @@ def _checked_order(
         if memory.is_plain(local) and not memory.fits_storage(local):
             raise RuntimeError(f"state {entry.name!r} of {name} {memory.FREED}")
     return order
+
+
+def _with_scales(state: Mapping[str, Any]) -> list[str]:
+    return [key for key in state if f"{key}{SCALES}" in state]
 
 
 def _entries(key: str) -> tuple[Entry, Entry]:

@@ -75,7 +75,7 @@ class Slot:
         self.layout = layout_of(param, program.has_axes)
         self.count = self.layout.numel * (1 + param.is_complex())  # of reals
 
-        tensors = self._checked_tensors(state)
+        tensors = self._checked_tensors({**state, **coded.unmarked(state)})
         self.new = sum(1 << i for i, e in enumerate(program.entries) if state.get(e.name) is None)
         options = {"differentiable": True} if self.differentiable else self.group
         self.backend, self.obstacle = choice.choose(options, tensors, self.sparse)

@@ -271,6 +271,8 @@ def test_the_format_can_change_between_steps():
     for seed, dtype in enumerate([torch.float32, torch.int8, torch.float32, torch.int8]):
         ours.param_groups[0]["state_dtype"] = dtype
         assert train(ours, 2, seed).state[p]["exp_avg"].dtype == dtype
+        saved = ours.state_dict()["state"][0]
+        assert len(saved) == (6 if dtype == torch.int8 else 3)
         train(wide, 2, seed)
     assert relative_error(p - start, q - start) < 0.05
 

@@ -36,10 +36,13 @@ def marked(state: Mapping[str, Any]) -> dict[str, Any]:
     Loaders cast between dtypes without a word, but refuse another shape. So codes are never taken
     for values, nor values for codes.
     """
-    state = {**state, **unmarked(state)}
-    return state | {
-        key: state[key].unsqueeze(-1) for key in _with_scales(state) if is_coded(state[key])
-    }
+    state, keys = {**state, **unmarked(state)}, _with_scales(state)
+    codes = {key: state[key].unsqueeze(-1) for key in keys if is_coded(state[key])}
+    # What is left of entries that have since been widened.
+    stale = {key + SCALES for key in keys if key not in codes} | (
+        set() if codes else {BLOCK_LAYOUT}
+    )
+    return {key: value for key, value in (state | codes).items() if key not in stale}
 
 
 def unmarked(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -148,7 +151,8 @@ def _checked_order(
 
 
 def _with_scales(state: Mapping[str, Any]) -> list[str]:
-    return [key for key in state if f"{key}{SCALES}" in state]
+    """A rule may have an entry of such a name too, but not of that dtype."""
+    return [k for k in state if getattr(state.get(f"{k}{SCALES}"), "dtype", None) == torch.int32]
 
 
 def _entries(key: str) -> tuple[Entry, Entry]:

@@ -12,7 +12,6 @@ from torch.nn import Parameter
 import torchgd
 from torchgd import ops
 from torchgd.backends.eager import pieces
-from torchgd.backends.eager.sweeping import Pass
 from torchgd.runtime.coded import decoded
 from torchgd.testing import use_backend
 
@@ -186,8 +185,7 @@ def test_the_kernels_give_the_same_bits(backend, cls, dtype, options):
 @pytest.mark.parametrize("packed", [False, True])
 def test_eager_pieces_give_the_kernels_bits(packed, monkeypatch):
     monkeypatch.setattr(pieces, "CPU_PORTION", 3000)
-    if packed:  # as on an accelerator
-        monkeypatch.setattr(Pass, "run", Pass._run_packed)
+    monkeypatch.setattr(pieces, "launches_are_dear", lambda _: packed)
     ours, kernel = (train(Keep(several(), fused=f, **INT8), 2) for f in (False, None))
     torch.testing.assert_close(
         snapshot(ours)[1]["state"], snapshot(kernel)[1]["state"], rtol=0, atol=0

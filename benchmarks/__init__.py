@@ -3,6 +3,7 @@
 python -m benchmarks            step() of every rule on five sets of shapes
 python -m benchmarks.precision  clipping and 16-bit modes: speed and memory
 python -m benchmarks.muon       Muon's step on a transformer's matrices
+python -m benchmarks.backward   stepping in backward: peak memory and time of an iteration
 python -m benchmarks.quality    16-bit modes: final loss over three seeds
 python -m benchmarks.training   whole training on MNIST
 python -m benchmarks.latency    fixed costs: tiny steps, the first step, many tensors and groups

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchgd
-from benchmarks import fit, latency, muon, paths, precision, quality, runtime, step, training
+from benchmarks import backward, fit, latency, muon, paths, precision, quality, runtime, step, training
 from benchmarks.bandwidth import QUEUED_STEPS, Streams, bytes_moved
 from benchmarks.contenders import ORACLE, OURS, PACKAGE_OF, RULES, contenders, ours, torchs
 from benchmarks.modes import MODES
@@ -204,6 +204,16 @@ def test_the_muon_benchmark_times_steps_that_agree(monkeypatch, tmp_path):
     tables = json.loads((tmp_path / "muon-cpu.json").read_text(encoding="utf-8"))["tables"]
     [[row]] = tables.values()
     assert row["speed-up"] > 0 and row["updates differ by, %"] < 5
+
+
+def test_the_backward_benchmark_sees_gradients_freed(monkeypatch, tmp_path):
+    arguments = ["--quick", "--layers", "8", "--batch", "1", "--out", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["backward", *arguments])
+    backward.main()
+    tables = json.loads((tmp_path / "backward-cpu.json").read_text(encoding="utf-8"))["tables"]
+    [[ordinary, ours]] = tables.values()
+    assert ours["gradients alive, %"] <= 25 and ordinary["gradients alive, %"] == 100
+    assert ours["peak MB"] < ordinary["peak MB"]
 
 
 def test_adam_moves_28_bytes_an_element():

@@ -355,6 +355,14 @@ def test_no_other_module_uses_a_private_name_of_torchs():
     assert {file: names for file, names in strays.items() if names} == {}
 
 
+def test_a_version_counts_changes_in_place():
+    tensor = torch.ones(2)
+    before = compat.version(tensor)
+    assert compat.version(tensor.mul_(1)) == before + 1
+    with torch.inference_mode():
+        assert compat.version(torch.ones(2)) == 0
+
+
 def test_sparse_parts_are_as_given():
     tensor = torch.sparse_coo_tensor([[2, 0, 2]], [1.0, 2.0, 3.0], (3,), check_invariants=True)
     assert [part.tolist() for part in compat.sparse_parts(tensor)] == [[[2, 0, 2]], [1, 2, 3]]

@@ -640,3 +640,66 @@ def test_the_example_runs_under_torchrun():
             launcher.terminate()  # unlike a kill, this lets torchrun end its workers
     assert launcher.returncode == 0
     assert "numba    local shard of a torch.float32 tensor" in output
+
+
+# Stepping in backward
+
+
+@every_backend
+@pytest.mark.parametrize(("name", "dtype"), [("AdamW", torch.bfloat16), ("LAMB", torch.float32)])
+@on_both_ranks
+def test_fsdp2_steps_in_backward_on_reduced_gradients(backend, name, dtype):
+    ordinary = Run("fsdp2", backend, name, dtype).train(range(3))
+    ours = Run("fsdp2", backend, name, dtype, step_in_backward=True).train(range(2))
+    ours.backward(2)
+    assert all(p.grad is None for p in ours.params)
+    ours.optimizer.step()
+    assert_equal(ours.contents(), ordinary.contents())
+
+
+@pytest.mark.parametrize("syncs", [True, False])
+@on_both_ranks
+def test_fsdp2_accumulates_and_then_steps_in_backward(syncs):
+    runs = [Run("fsdp2", NUMBA, step_in_backward=flag) for flag in (True, False)]
+    for run in runs:
+        for batch in range(3):
+            run.model.set_requires_gradient_sync(syncs)
+            with run.optimizer.accumulating():
+                run.backward(batch)
+            run.model.set_requires_gradient_sync(True)
+            run.model(torch.full((2, 6), 1.0 + dist.get_rank())).sum().backward()
+            run.optimizer.step()
+    assert_equal(*(run.contents() for run in runs))
+
+
+@on_both_ranks
+def test_fsdp2_refuses_clipping_after_a_backward_that_would_step():
+    run = Run("fsdp2", NUMBA, step_in_backward=True)
+    run.backward(0)
+    clip_grad_norm_(run.params, 1e9)
+    with pytest.raises(RuntimeError, match="clip_grad_norm_"):
+        run.optimizer.step()
+
+
+@on_both_ranks
+def test_a_plain_parameter_beside_fsdp2s_waits_for_its_reduction():
+    results = []
+    for flag in (True, False):
+        model, scale = fully_shard(network(), mesh=mesh()), nn.Parameter(torch.ones(6))
+        optimizer = torchgd.AdamW([*model.parameters(), scale], step_in_backward=flag)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(scale * (1 + dist.get_rank())).sum().backward()
+            dist.all_reduce(scale.grad)
+            optimizer.step()
+        results.append(list(map(local, params_of(optimizer))))
+    assert_equal(*results)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero"])
+@on_both_ranks
+def test_ddp_is_refused_before_anything_steps_in_backward(strategy):
+    with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+        run = Run(strategy, NUMBA, step_in_backward=True)
+        run.backward(0)
+    assert_equal(list(map(local, run.params)), list(map(local, network().parameters())))

@@ -363,6 +363,15 @@ def test_a_version_counts_changes_in_place():
         assert compat.version(torch.ones(2)) == 0
 
 
+def test_a_mark_outlasts_reading_but_not_a_write_that_changes_nothing():
+    tensor = torch.ones(4)
+    address = tensor.data_ptr()
+    assert compat.mark_unwritten(tensor[1:])
+    assert tensor.norm() == 2 and compat.is_unwritten(tensor)
+    tensor.data.mul_(1)
+    assert not compat.is_unwritten(tensor) and tensor.data_ptr() == address
+
+
 def test_sparse_parts_are_as_given():
     tensor = torch.sparse_coo_tensor([[2, 0, 2]], [1.0, 2.0, 3.0], (3,), check_invariants=True)
     assert [part.tolist() for part in compat.sparse_parts(tensor)] == [[[2, 0, 2]], [1, 2, 3]]
@@ -391,3 +400,19 @@ def test_the_processors_bfloat16_can_be_asked_about(monkeypatch):
     assert ask() == all(answers)
     monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
     assert not ask()
+
+
+def test_a_modules_tensors_are_listed_as_it_lists_them():
+    class Choosy(torch.nn.Sequential):
+        def parameters(self, recurse=True):
+            return self[0].parameters()
+
+    shared, tied = torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2, bias=False)
+    inner = torch.nn.Sequential(torch.nn.Linear(2, 2), shared, torch.nn.BatchNorm1d(2))
+    tied.weight = inner[0].weight
+    tied.register_module("missing", None)
+    for cls in (torch.nn.Sequential, Choosy):
+        model = cls(inner, tied, shared, torch.nn.Linear(2, 1))
+        expected = model.parameters(), model.buffers()
+        for found, listed in zip(compat.tensors_of(model), expected, strict=True):
+            assert list(map(id, found)) == list(map(id, listed))

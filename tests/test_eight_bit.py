@@ -300,3 +300,18 @@ def test_combined_resumes_exactly():
     resumed.load_state_dict(unbroken.state_dict())
     assert unbroken.state[params[1]]["momentum_buffer"].dtype == torch.int8
     assert_identical(snapshot(train(resumed, 2, seed=1)), snapshot(train(unbroken, 2, seed=1)))
+
+
+def test_stepping_in_backward_and_averaging_leave_the_bits_alone():
+    def run(**options):
+        params = several(torch.bfloat16)[:2]
+        optimizer = torchgd.Adam(params, **INT8, **options)
+        for step in range(4):
+            optimizer.zero_grad()
+            sum(p.square().sum() for p in params[: 1 if step == 2 else 2]).backward()
+            optimizer.step()
+        return params, [optimizer.state[p]["exp_avg"] for p in params], optimizer.state[params[0]]
+
+    *actual, state = run(step_in_backward=True, ema_decay=0.9)
+    torch.testing.assert_close(actual, run()[:2], rtol=0, atol=0)
+    assert (state["exp_avg"].dtype, state["weight_average"].dtype) == (torch.int8, torch.float32)

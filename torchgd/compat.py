@@ -9,6 +9,7 @@ import gc
 import platform
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
@@ -30,6 +31,33 @@ def _optional(module: str, name: str) -> Any:
 def outside_dynamo(function: F) -> F:
     # The public decorator imports Dynamo, which takes a second.
     return (_optional("torch", "_disable_dynamo") or torch.compiler.disable)(function)
+
+
+def tensors_of(model: torch.nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Its `parameters()` and `buffers()`, in one walk that builds no names."""
+    if _listings(type(model)) != _listings(torch.nn.Module):
+        return list(model.parameters()), list(model.buffers())
+    params: list[Any] = []
+    buffers: list[Any] = []
+    pending: list[Any] = [model]
+    seen = {id(None)}
+    while pending:
+        if id(module := pending.pop()) not in seen:
+            seen.add(id(module))
+            params += module._parameters.values()
+            buffers += module._buffers.values()
+            if module._modules:
+                pending += reversed(module._modules.values())
+    return _distinct(params), _distinct(buffers)
+
+
+_listings = attrgetter(
+    "parameters", "named_parameters", "buffers", "named_buffers", "named_modules"
+)
+
+
+def _distinct(tensors: list[Any]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
 
 
 def pytree() -> Any:
@@ -102,6 +130,23 @@ def has_memory(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def version(tensor: Tensor) -> int:
+    """How often autograd knows it to have changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def mark_unwritten(tensor: Tensor) -> bool:
+    """Make its storage copy-on-write, if its allocator allows. With one owner nothing is copied."""
+    with suppress(RuntimeError):
+        torch._lazy_clone(tensor.detach())
+    return is_unwritten(tensor)
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether nothing has asked to write to its storage since `mark_unwritten`."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import torch
 
 from torchgd.compiler.codecs import parse_state_dtype
-from torchgd.compiler.wrappers import check_limit
+from torchgd.compiler.wrappers import check_decay, check_limit
 from torchgd.language.group import is_sequence
 
 if TYPE_CHECKING:
@@ -26,10 +26,14 @@ class Extras(TypedDict, total=False):
     """Change nothing when a gradient holds NaN or inf."""
     norm_group: "ProcessGroup | Literal['world'] | None"
     """The processes that each hold a part of the parameters, as plain tensors."""
+    ema_decay: float | torch.Tensor | None
+    """Keep a moving average of the weights, which `averaged()` puts into the model."""
     master_weights: bool
     """Keep the low bits that 16-bit weights lack."""
     state_dtype: torch.dtype | None
     """Store the state as torch.float32, torch.bfloat16 or torch.int8."""
+    step_in_backward: bool
+    """Step parameters as their gradients become ready, and free the gradients."""
 
 
 class Options(Extras, total=False):
@@ -60,6 +64,13 @@ def turned_on(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def pop_step_in_backward(options: Any) -> bool:
+    """It says how this process runs the step, so it is in no group and in no checkpoint."""
+    if not isinstance(wanted := options.pop("step_in_backward", None), bool | None):
+        raise TypeError(f"step_in_backward must be True or False, not {wanted!r}")
+    return bool(wanted)
+
+
 def defaults_like(twin: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The `defaults` for a constructor's `locals()`, checked and named by torch's own class."""
     given = {
@@ -74,6 +85,12 @@ def defaults_like(twin: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
 def check_options(options: Mapping[str, Any]) -> None:
     parse_state_dtype(options.get("state_dtype"))
     check_limit(options.get("max_grad_norm"))
+    if options.get("step_in_backward"):
+        raise ValueError(
+            "step_in_backward is an argument of the optimizer, not a group's option. "
+            "ZeroRedundancyOptimizer, which makes it one, cannot step in backward."
+        )
+    check_decay(options.get("ema_decay"))
     if options.get("fused") and options.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`")
     if options.get("fused") and options.get("foreach"):

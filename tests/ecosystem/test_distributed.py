@@ -673,6 +673,20 @@ def test_fsdp2_accumulates_and_then_steps_in_backward(syncs):
 
 
 @on_both_ranks
+def test_muon_trades_its_shards_in_backward():
+    results = []
+    for flag in (True, False):
+        model = fully_shard(network(), mesh=mesh())
+        optimizer = torchgd.muon_and_adamw(model, step_in_backward=flag)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.full((2, 6), 1.0 + dist.get_rank())).sum().backward()
+            optimizer.step()
+        results.append(list(map(local, params_of(optimizer))))
+    assert_equal(*results)
+
+
+@on_both_ranks
 def test_fsdp2_refuses_clipping_after_a_backward_that_would_step():
     run = Run("fsdp2", NUMBA, step_in_backward=True)
     run.backward(0)
@@ -696,10 +710,11 @@ def test_a_plain_parameter_beside_fsdp2s_waits_for_its_reduction():
     assert_equal(*results)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero"])
 @on_both_ranks
-def test_ddp_is_refused_before_anything_steps_in_backward(strategy):
+def test_ddp_and_zero_are_refused_before_anything_steps_in_backward():
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        Run("zero", NUMBA, step_in_backward=True)
+    run = Run("ddp", NUMBA, step_in_backward=True)
     with pytest.raises(RuntimeError, match="DistributedDataParallel"):
-        run = Run(strategy, NUMBA, step_in_backward=True)
         run.backward(0)
     assert_equal(list(map(local, run.params)), list(map(local, network().parameters())))

@@ -25,6 +25,7 @@ from torchgd.runtime.shared import SharedState
 from torchgd.runtime.slot import Groups, Slot, parameters
 
 Drafts = dict[Tensor, dict[str, Any]]
+Rows = dict[int, tuple[str, dict[str, Any], Tensor]]  # places, by position in the optimizer
 
 grad_of = attrgetter("grad")
 
@@ -50,11 +51,17 @@ class Plan:
         typical: list[tuple[Program, dict[str, Any]]],
         figures: Figures,
         communicates: bool,
+        given: list[Any] | None,
+        rows: Rows | None,
     ) -> None:
+        """A plan for only some `rows` is gathered with no groups: its owner watches those."""
+        self._given = given
         self.setting, self.figures = setting, figures
         self.reports: dict[str, Any] = dict(typical[0][0].reports) if typical else {}
         self._tracers, self._backends = tracers, backends.PREFERRED.copy()
-        self._members, self._places = _members(groups), list(parameters(groups))
+        self._members = members_of([] if rows else groups)
+        rows = rows or dict(enumerate(parameters(groups)))
+        self._positions, self._places = list(rows), list(rows.values())
         self._params = params = [param for _, _, param in self._places]
         self._sharded = dict.fromkeys(i for i, p in enumerate(params) if sharding.is_sharded(p))
         self.spreads = {(), *(sharding.shard_groups(params[i]) for i in self._sharded)}
@@ -72,11 +79,11 @@ class Plan:
 
     def gather(self, groups: Groups, states: States) -> Gathered | None:
         """Check everything that the step will touch. None if it needs a new plan."""
-        if _members(groups)[1] != self._members[1]:
+        if members_of(groups)[1] != self._members[1]:
             return None
         if self._backends != backends.PREFERRED or not self._numbers.refresh():
             return None
-        grads = list(map(grad_of, self._params))
+        grads = list(map(grad_of, self._params) if self._given is None else self._given)
         for i in self._sharded:
             if grads[i] is not None and sharding.is_sharded(self._params[i]):
                 grads[i] = sharding.local_gradient(self._places[i][0], self._params[i], grads[i])
@@ -126,7 +133,8 @@ class Plan:
 
     def _admit(self, index: int, state: Mapping[str, Any], drafts: Drafts) -> bool:
         _, group, param = place = self._places[index]
-        slot = Slot(index, place, state, self._tracers.of(group), self.setting)
+        given = None if self._given is None else self._given[index]
+        slot = Slot(index, place, state, self._tracers.of(group), self.setting, given)
         is_as_planned = sharding.is_sharded(param) == (index in self._sharded)
         if not (is_as_planned and slot.program.totals.keys() <= self._totals):
             return False
@@ -138,6 +146,7 @@ class Plan:
         written = [param, *(state[entry.name] for _, entry in entries)]
         self._ledger.enter(index, names, list(map(sharding.local, written)))
         slot.offset = self._numbers.place(slot.program.reads, group)
+        slot.seed = self._positions[index]
         self._slots[index], self._batching = slot, None
         return True
 
@@ -158,7 +167,7 @@ class Plan:
         return self._batching
 
 
-def _members(groups: Groups) -> tuple[tuple[Any, ...], bytes]:
+def members_of(groups: Groups) -> tuple[tuple[Any, ...], bytes]:
     """Each group followed by its parameters, and their identities, which compare at once."""
     found: list[Any] = []
     for group in groups:

@@ -23,7 +23,7 @@ class Blocks(NamedTuple):
         return cls(index.as_strided(*layout), total)
 
     def spread(self, per_block: Tensor) -> Tensor:
-        return per_block.take(self.owners)
+        return per_block[self.owners]
 
     def largest(self, elements: Tensor) -> Tensor:
         start = elements.new_zeros(self.total)

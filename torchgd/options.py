@@ -32,7 +32,7 @@ class Extras(TypedDict, total=False):
     master_weights: NotRequired[bool]
     """Keep the low bits that 16-bit weights lack."""
     state_dtype: NotRequired[torch.dtype | None]
-    """Store the state as torch.float32 or torch.bfloat16."""
+    """Store the state as torch.float32, torch.bfloat16 or torch.int8."""
     step_in_backward: NotRequired[bool]
     """Step parameters as their gradients become ready, and free the gradients."""
 

@@ -13,9 +13,10 @@ from torchgd.compiler.codecs import FORMATS
 from torchgd.compiler.columns import PARAM
 from torchgd.compiler.tracer import Tracer
 from torchgd.compiler.wrappers import Setting
+from torchgd.language.domains import BLOCK
 from torchgd.language.state import Entry
-from torchgd.runtime import sharding
-from torchgd.runtime.state import allocate, check_entry, dtype_of, layout_of, start_of
+from torchgd.runtime import coded, sharding
+from torchgd.runtime.state import allocate, blocks_of, check_entry, dtype_of, layout_of, start_of
 
 Groups = list[dict[str, Any]]
 
@@ -58,7 +59,7 @@ class Slot:
         if is_sparse or (grad is None and not param.requires_grad):
             setting = setting._replace(averages=False)  # a sparse sweep would miss rows
         self.program = program = tracer.find(
-            self.group, setting, self.whole_shape, param.dtype, state, grad_dtype
+            self.group, setting, self.whole_shape, param.dtype, state, grad_dtype, is_sparse
         )
         self._grad_dtype = grad_dtype
         self._check_shape()
@@ -78,7 +79,7 @@ class Slot:
         self.layout = layout_of(param, program.has_axes)
         self.count = self.layout.numel * (1 + param.is_complex())  # of reals
 
-        tensors = self._checked_tensors(state)
+        tensors = self._checked_tensors({**state, **coded.unmarked(state)})
         self.new = sum(1 << i for i, e in enumerate(program.entries) if state.get(e.name) is None)
         options = {"differentiable": True} if self.differentiable else self.group
         self.backend, self.obstacle = choice.choose(options, tensors, self.sparse)
@@ -115,7 +116,8 @@ class Slot:
     def complete(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         """The entries to create or convert so that the program can run on this state."""
         is_dense = self.layout.holds(sharding.local(self.param))
-        changes, staged = {}, [] if is_dense else [PARAM]
+        changes = coded.convert(self.name, self.param, self.program, self._started(state))
+        state, staged = {**state, **changes}, [] if is_dense else [PARAM]
         for column, entry in enumerate(self.program.entries, PARAM + 1):
             old = state.get(entry.name)
             new = self._buffer(entry, old) if entry.axes else self._scalar(entry, old)
@@ -177,7 +179,19 @@ class Slot:
             raise RuntimeError(f"the gradient of {self.name} {memory.FREED}")
         return grad if grad.dtype == self._grad_dtype else grad.to(self._grad_dtype)
 
+    def _started(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The state, with the starts of new 8-bit entries. Zero needs no encoding."""
+        started = dict(state)
+        for entry in self.program.entries:
+            is_new = entry.name in self.program.in_blocks and state.get(entry.name) is None
+            if is_new and (start := start_of(entry, self.program, self.group)):
+                wide = entry._replace(dtype=torch.float32)
+                started[entry.name] = allocate(self.param, wide, start, self.param.device)
+        return started
+
     def _layout(self, entry: Entry) -> Layout:
+        if entry.domain & BLOCK:
+            return Layout((blocks_of(self.param),), (1,))
         return self.layout.over(entry.axes) if self.program.has_axes else self.layout
 
     def _buffer(self, entry: Entry, old: Tensor | None) -> Tensor:

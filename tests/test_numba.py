@@ -21,7 +21,7 @@ from torchgd.compat import address_of
 
 def optimised_llvm(sweep):
     function = kernel.specialise(sweep.kernel_code, bool(sweep.along))
-    return numba.cfunc("void(int64)", error_model="numpy")(function).inspect_llvm()
+    return numba.cfunc(numba.void(*[numba.int64] * 8), error_model="numpy")(function).inspect_llvm()
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,9 @@ p = torch.zeros(1)
 p.grad = torch.ones(1)
 optimizer = Mine([p], {{}})
 optimizer.step()
-from torchgd.backends.cpu.kernel import compile_kernel
+from torchgd.backends.cpu.kernel import compile_code
 [sweep] = optimizer._stepper.plan.batches[0].pipeline.sweeps
-print(p.item(), compile_kernel(sweep.kernel_code, False, None).cache_hits)
+print(p.item(), compile_code(sweep.kernel_code, False, None).cache_hits)
 """
 
 
@@ -126,7 +126,7 @@ def test_a_step_works_with_nowhere_to_cache(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
-    kernel.compile_kernel.cache_clear()
+    kernel.compile_code.cache_clear()
     p = Parameter(torch.zeros(1))
     p.grad = torch.ones(1)
     torchgd.SGD([p], lr=1.0).step()

@@ -83,10 +83,11 @@ class Job:
     def __init__(self, batch: NumbaBatch, sweep: Sweep, tiling: Tiling) -> None:
         moving = batch.moving
         if (key := ("numba", moving)) not in sweep.compiled:
-            compiled = job.compile_kernel(sweep.kernel_code, bool(sweep.along), moving)
+            compiled = job.compile_code(sweep.kernel_code, bool(sweep.along), moving)
             kept = len(select(sweep.kernel_code.prepare, "keep"))
-            sweep.compiled[key] = compiled.ctypes, compiled.address, kept
-        self._kernel, itself, kept = sweep.compiled[key]
+            sweep.compiled[key] = compiled.address, kept
+        (code, kept), kernel = sweep.compiled[key], job.compiled_kernel()
+        self._kernel = kernel.ctypes
         self._tiling, rows = tiling, batch.rows
         elements = int(tiling.fields[:, LENGTH] @ tiling.fields[:, OUTPUTS])
         self._elements = [elements] if moving is None else batch.named
@@ -107,7 +108,8 @@ class Job:
         words[job.KEPT], words[job.OWNERS], words[job.ORDER] = (start + 8 * end for end in ends[:3])
         words[job.ROWS] = address_of(rows)
         words[job.NUMBERS] = words[job.ROWS] + rows.nbytes
-        words[job.TILINGS], words[job.ITSELF] = address_of(tiling.fields), itself
+        words[job.TILINGS] = address_of(tiling.fields)
+        words[job.ITSELF], words[job.CODE] = kernel.address, code
         words[job.ROW_COUNT], words[job.ROW_BYTES] = len(rows), rows.shape[1] * 8
         words[job.TILES], words[job.KEPT_BYTES] = tiling.tiles, kept * 8
         words[job.SKIPS] = sweep.skip is not None

@@ -1,4 +1,4 @@
-"""The CPU kernel: one generic loop over tiles, compiled by Numba around each sweep's code."""
+"""The CPU kernel: one loop over tiles, which calls each sweep's own compiled code."""
 
 from functools import cache, partial
 from types import FunctionType
@@ -22,22 +22,35 @@ from torchgd.compiler.stages import Split
 
 # The words of a job.
 ROWS, ROW_COUNT, ROW_BYTES, TILINGS, OWNERS, ORDER, TILES, BITE = range(8)
-NUMBERS, FIGURES, KEPT, KEPT_BYTES, SKIPS, HAS_BEGUN, ITSELF = range(8, 15)
-SHARES, TEAM, PARALLEL, THREAD_NUMBER = range(15, 19)
+NUMBERS, FIGURES, KEPT, KEPT_BYTES, SKIPS, HAS_BEGUN, ITSELF, CODE = range(8, 16)
+SHARES, TEAM, PARALLEL, THREAD_NUMBER = range(16, 20)
 # Words that threads write have cache lines to themselves. Each share of the tiles has a cursor,
 # which moves on by a bite of several.
 TICKET, CURSORS, CURSOR_GAP = 32, 48, 16
 
-# Each compiled copy of the kernel has these bound to its sweep's code.
+PREPARE, ALONG, ACROSS = range(3)
+# Each compiled copy of `run` has these bound to its sweep's code.
 prepare: Any = None
 run_along: Any = None
 run_across: Any = None
 
 
+def run(
+    form: int, row: int, beside: int, extra: int, kept: int, start: int, stop: int, cell: int
+) -> None:
+    """All that differs between sweeps. It is small, because Numba takes its time over Python."""
+    if form == ALONG:
+        run_along(row, beside, extra, kept, start, stop, cell)
+    elif form == ACROSS:
+        run_across(row, beside, extra, kept, start, stop, cell)
+    else:
+        prepare(row, beside, extra, kept, start, stop, cell)
+
+
 def kernel(address: int) -> None:
     """The first caller prepares every tensor and starts the team; they then share out the tiles."""
     job = words(address)
-    shares, first_share = job[SHARES], 0
+    code, shares, first_share = job[CODE], job[SHARES], 0
     if job[TICKET] < 0:
         job[TICKET] = 0
         if job[HAS_BEGUN]:
@@ -45,7 +58,8 @@ def kernel(address: int) -> None:
         for index in range(job[ROW_COUNT]):
             row = job[ROWS] + index * job[ROW_BYTES]
             numbers = job[NUMBERS] + 8 * words(row)[GROUP]
-            prepare(row, numbers, job[FIGURES], job[KEPT] + index * job[KEPT_BYTES], 0, 0, 0)
+            kept = job[KEPT] + index * job[KEPT_BYTES]
+            call(code, PREPARE, row, numbers, job[FIGURES], kept, 0, 0, 0)
         for share in range(shares):
             job[CURSORS + share * CURSOR_GAP] = job[TILES] * share // shares
         if shares > 1:
@@ -89,16 +103,15 @@ def kernel(address: int) -> None:
             while output < last:
                 cell = segment * outputs + output
                 if inner == 1:
-                    run_along(
-                        row, tiling, 0, kept, output * length + low, output * length + high, cell
-                    )
+                    start = output * length
+                    call(code, ALONG, row, tiling, 0, kept, start + low, start + high, cell)
                     output += 1
                     continue
                 outer, within = divmod(output, inner)
                 count = min(inner - within, last - output)
                 for k in range(low, high):
                     start = (outer * length + k) * inner + within
-                    run_across(row, tiling, k - low, kept, start, start + count, cell)
+                    call(code, ACROSS, row, tiling, k - low, kept, start, start + count, cell)
                 output += count
 
 
@@ -108,7 +121,7 @@ def specialise(
     """For a sparse gradient, `moving` lists the columns that hold only the named rows."""
     along = Emitter.along if moving is None else partial(Emitter.over_rows, moving=moving)
     return native.specialise(
-        kernel,
+        run,
         (code, is_along_axis, moving),
         prepare=lower(code.prepare, Emitter.once),
         run_along=lower(code.sweep, along),
@@ -117,5 +130,10 @@ def specialise(
 
 
 @cache
-def compile_kernel(code: Split, is_along_axis: bool, moving: tuple[int, ...] | None) -> Any:
+def compile_code(code: Split, is_along_axis: bool, moving: tuple[int, ...] | None) -> Any:
     return native.compile_function(specialise(code, is_along_axis, moving))
+
+
+@cache
+def compiled_kernel() -> Any:
+    return native.compile_function(native.specialise(kernel))

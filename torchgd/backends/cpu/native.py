@@ -89,10 +89,12 @@ def specialise(function: Any, depends_on: object = None, **bound: Any) -> Functi
 
 
 def compile_function(function: FunctionType) -> Any:
-    """Compile `void function(int64)`. A damaged or read-only cache costs only time."""
+    """Compile a void function of int64s. A damaged or read-only cache costs only time."""
+
+    signature = types.void(*[types.int64] * function.__code__.co_argcount)
 
     def build(cached: bool) -> Any:
-        return numba.cfunc("void(int64)", error_model="numpy", cache=cached)(function)
+        return numba.cfunc(signature, error_model="numpy", cache=cached)(function)
 
     with suppress(Exception):
         return build(cached=True)

@@ -87,7 +87,7 @@ def span(tensor: Tensor) -> tuple[int, int]:
 
 def fits_storage(tensor: Tensor) -> bool:
     end = tensor.storage_offset() * tensor.itemsize + extent(tensor)
-    return tensor.numel() == 0 or int(end) <= tensor.untyped_storage().nbytes()
+    return int(end) <= tensor.untyped_storage().nbytes() or tensor.numel() == 0
 
 
 def fault_of(tensor: Tensor) -> str | None:

@@ -122,7 +122,7 @@ class Engine:
     def _run(self, plan: Plan, step: Gathered, states: States, inputs: dict[str, Any]) -> None:
         figures, batches, shared = plan.figures, step.batching.batches, plan.shared
         self._figures, self._reports = figures, plan.reports
-        if figures.schedule.size:
+        if figures.schedule.inputs or figures.schedule.rounds:
             figures.begin(inputs | shared.read() if shared else inputs)
         for batch in batches:
             batch.begin(step.grads, step.states)

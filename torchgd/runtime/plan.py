@@ -88,7 +88,8 @@ class Plan:
             if grads[i] is not None and sharding.is_sharded(self._params[i]):
                 grads[i] = sharding.local_gradient(self._places[i][0], self._params[i], grads[i])
 
-        held, drafts = list[Any](), dict[Tensor, dict[str, Any]]()
+        held: list[Any] = []
+        drafts: Drafts = {}
         news, suspects = self._ledger.scan(grads, states, held)
         if suspects and not self._inspect(suspects, grads, states, drafts):
             return None

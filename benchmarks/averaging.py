@@ -10,10 +10,10 @@ import torchgd
 from benchmarks.contenders import OURS, ours, torchs
 from benchmarks.report import Report, Row, argument_parser, find_models, progress
 from benchmarks.shapes import LARGE_MODELS
-from benchmarks.timing import Task, interleave
-from benchmarks.trial import Trial, Workload
 from torchgd.compiler.wrappers import AVERAGE
 from torchgd.selftest.rules import with_clipping
+from torchgd.selftest.timing import Task, interleave
+from torchgd.selftest.trial import Trial, Workload
 
 DECAY, MAX_NORM = 0.999, 1.0
 SIDES = {OURS: torchgd.swa_utils, "torch": torch.optim.swa_utils}

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import torchgd
 from benchmarks.report import Report, Row, argument_parser, progress
-from benchmarks.timing import Task, interleave
+from torchgd.selftest.timing import Task, interleave
 
 MODES = {"ordinary": False, "in backward": True}
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}

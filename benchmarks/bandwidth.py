@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from benchmarks.timing import Task, Timing, interleave
-from benchmarks.trial import Trial
+from torchgd.selftest.timing import Task, Timing, interleave
+from torchgd.selftest.trial import Trial
 
 # Enough that the host's time before the first launch hardly counts.
 QUEUED_STEPS = 20

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 import torchgd
 from benchmarks.learner import mlp
 from benchmarks.report import Report, Row, argument_parser
-from benchmarks.timing import Task, interleave
+from torchgd.selftest.timing import Task, interleave
 
 EPOCHS = 4
 CHUNK_SIZE = 1024

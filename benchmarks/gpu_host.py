@@ -13,10 +13,10 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.contenders import ours
 from benchmarks.report import Report, argument_parser, find_models
 from benchmarks.shapes import LARGE_MODELS, SMALL_MODELS
-from benchmarks.timing import Task, interleave
-from benchmarks.trial import Trial, Workload
 from torchgd import backends
 from torchgd.backends.cuda.batch import TritonBatch
+from torchgd.selftest.timing import Task, interleave
+from torchgd.selftest.trial import Trial, Workload
 
 
 class IdleDriver:

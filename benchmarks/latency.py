@@ -14,8 +14,8 @@ from benchmarks import CHECKOUT
 from benchmarks.contenders import OURS, RULES, contenders, in_groups, ours, torchs
 from benchmarks.race import Race
 from benchmarks.report import Report, Row, argument_parser, progress
-from benchmarks.timing import Timing, interleave
-from benchmarks.trial import Trial, Workload
+from torchgd.selftest.timing import Timing, interleave
+from torchgd.selftest.trial import Trial, Workload
 
 # Numbers of tensors and of groups.
 SIZES = [(50, 1), (1_000, 1), (1_000, 1_000), (5_000, 1), (50_000, 1), (50_000, 1_000)]

@@ -10,9 +10,9 @@ import torchgd
 from benchmarks.contenders import ORACLE, OURS
 from benchmarks.report import Report, Row, argument_parser, progress
 from benchmarks.shapes import transformer_matrices
-from benchmarks.timing import interleave
-from benchmarks.trial import Trial, Workload
 from torchgd.optimizers.newton_schulz import multiplies_bfloat16
+from torchgd.selftest.timing import interleave
+from torchgd.selftest.trial import Trial, Workload
 
 WIDTHS = [96, 128, 384, 768]
 

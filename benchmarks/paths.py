@@ -19,8 +19,8 @@ import torchgd
 from benchmarks.contenders import OURS, Factory, contenders, in_groups, ours, torchs
 from benchmarks.race import TOLERANCE, TOLERANCE_16_BIT, Action, Race, step
 from benchmarks.report import Report, Row, argument_parser, find_models, progress
-from benchmarks.trial import Workload
 from torchgd.selftest.rules import on_fp32_copy
+from torchgd.selftest.trial import Workload
 
 Contenders = dict[str, Factory]
 

@@ -17,8 +17,8 @@ from benchmarks.modes import MODES
 from benchmarks.race import TOLERANCE_16_BIT, Race
 from benchmarks.report import Report, Row, argument_parser, find_models, progress
 from benchmarks.shapes import LARGE_MODELS
-from benchmarks.trial import Trial, Workload
 from torchgd.selftest.rules import with_clipping
+from torchgd.selftest.trial import Trial, Workload
 
 MAX_NORM = 1.0
 TORCH_FUSED = torchs("AdamW", fused=True)

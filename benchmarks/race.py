@@ -7,8 +7,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from benchmarks.contenders import OURS, Factory
-from benchmarks.timing import Task, Timing, interleave
-from benchmarks.trial import Trial, Workload
+from torchgd.selftest.timing import Task, Timing, interleave
+from torchgd.selftest.trial import Trial, Workload
 
 Action = Callable[[Optimizer], Callable[[], object]]
 

@@ -8,8 +8,8 @@ import torch
 from benchmarks.contenders import OURS, Factory, contenders
 from benchmarks.race import Race, Result
 from benchmarks.report import Report, Row, argument_parser, progress
-from benchmarks.timing import Task, interleave
-from benchmarks.trial import Trial, Workload
+from torchgd.selftest.timing import Task, interleave
+from torchgd.selftest.trial import Trial, Workload
 
 TINY = (16,)
 GRADIENTS_A_STEP = 4

@@ -22,8 +22,8 @@ from benchmarks.contenders import (
 from benchmarks.race import Race, Result
 from benchmarks.report import Report, Row, argument_parser, find_models, progress
 from benchmarks.shapes import LARGE_MODELS, SMALL_MODELS
-from benchmarks.timing import interleave
-from benchmarks.trial import Workload
+from torchgd.selftest.timing import interleave
+from torchgd.selftest.trial import Workload
 
 QUICK_RULES = ["Momentum", "RMSprop", "AdamW"]
 # No weight can move until all gradients have been read once.

@@ -10,7 +10,7 @@ from torch import nn
 import torchgd
 from benchmarks.report import Report, Row, argument_parser, find_models
 from benchmarks.shapes import Shapes
-from benchmarks.timing import Task, interleave
+from torchgd.selftest.timing import Task, interleave
 
 # The class, its options, and the limit that Trainer gives clip_grad_norm_. With its own
 # max_grad_norm=0 that is inf, to log the norm.

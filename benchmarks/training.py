@@ -11,7 +11,7 @@ from mnist_data import Mnist
 from benchmarks.contenders import OURS, contenders
 from benchmarks.learner import Learner, read_mnist
 from benchmarks.report import Report, Row, argument_parser, progress
-from benchmarks.timing import Task, interleave
+from torchgd.selftest.timing import Task, interleave
 
 EARLY = 100
 STEPS_A_TURN = 50

@@ -27,9 +27,9 @@ from benchmarks.contenders import ORACLE, OURS, PACKAGE_OF, RULES, contenders, o
 from benchmarks.modes import MODES
 from benchmarks.race import Race, Result
 from benchmarks.shapes import model_shapes
-from benchmarks.timing import Task, Timing, interleave
-from benchmarks.trial import Trial, Workload
 from torchgd.selftest import timing
+from torchgd.selftest.timing import Task, Timing, interleave
+from torchgd.selftest.trial import Trial, Workload
 
 pytestmark = pytest.mark.ecosystem
 

@@ -315,3 +315,25 @@ def test_stepping_in_backward_and_averaging_leave_the_bits_alone():
     *actual, state = run(step_in_backward=True, ema_decay=0.9)
     torch.testing.assert_close(actual, run()[:2], rtol=0, atol=0)
     assert (state["exp_avg"].dtype, state["weight_average"].dtype) == (torch.int8, torch.float32)
+
+
+def test_a_parameter_that_has_only_its_average_resumes():
+    stepped, idle = (torch.randn(64, 64, requires_grad=True) for _ in range(2))
+    optimizer = torchgd.AdamW([stepped, idle], ema_decay=0.9, state_dtype="int8")
+    stepped.grad = torch.ones_like(stepped)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    idle.grad = stepped.grad
+    optimizer.step()
+    assert [optimizer.state[p]["step"] for p in (stepped, idle)] == [2, 1]
+
+
+def test_codes_that_arithmetic_has_made_floats_are_refused():
+    p = torch.randn(64, 64, requires_grad=True)
+    optimizer, p.grad = torchgd.AdamW([p], state_dtype="int8"), torch.ones_like(p)
+    optimizer.step()
+    state, before = optimizer.state[p], p.detach().clone()
+    state["exp_avg"] = state["exp_avg"] * torch.ones_like(p)
+    with pytest.raises(ValueError, match="held 8-bit codes"):
+        optimizer.step()
+    assert torch.equal(p, before)

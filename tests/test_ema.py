@@ -258,3 +258,11 @@ def test_a_combination_of_optimizers_that_swap_weights_themselves():
     optimizer.train()
     optimizer.load_state_dict(saved(optimizer))
     assert_identical(snapshot(optimizer), before)
+
+
+def test_copying_the_optimizer_inside_averaged_is_refused():
+    p = torch.ones(2, requires_grad=True)
+    optimizer, p.grad = torchgd.SGD([p], ema_decay=0.5), torch.ones(2)
+    optimizer.step()
+    with optimizer.averaged(), pytest.raises(RuntimeError, match="copying or pickling"):
+        deepcopy(optimizer)

@@ -14,7 +14,8 @@ INF, NAN = float("inf"), float("nan")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("row", TWINS, ids=label)
 def test_100_steps_match_torch(backend, row, dtype):
-    shapes = [(7, 143)] if backend.is_interpreted else [(7, 143), (3,), (40_000,)]
+    # The interpreter takes a block for each row of a reduction.
+    shapes = [(2, 501)] if backend.is_interpreted else [(7, 143), (3,), (40_000,)]
     pair = Pair(backend, row[0], backend.params(*shapes, dtype=dtype), **row[1])
     pair.step(times=100)
     pair.assert_agree()

@@ -191,3 +191,33 @@ def test_the_bits_do_not_depend_on_the_threads(request):
         return snapshot(optimizer)
 
     assert_identical(run(3), run(1))
+
+
+def test_an_empty_gradient_with_longer_rows_than_the_last(backend):
+    [p] = backend.params((4, 1 << 16))
+    optimizer, before = backend.make("SGD", [p]), p.detach().clone()
+    for indices in ([[], []], [[]]):
+        p.grad = gradient(p, indices)
+        optimizer.step()
+    assert torch.equal(p, before)
+
+
+@pytest.mark.parametrize("part", [0, 1], ids=["indices", "values"])
+def test_sparse_momentum_whose_storage_is_freed_is_refused(backend, part):
+    [p] = backend.params((10, 3))
+    optimizer = backend.make("SGD", [p], momentum=0.9)
+    p.grad = gradient(p, [[1, 2]])
+    optimizer.step()
+    buffer = optimizer.state[p]["momentum_buffer"]
+    (buffer._indices(), buffer._values())[part].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"momentum_buffer.*freed"):
+        optimizer.step()
+
+
+def test_adagrad_keeps_wide_state_for_sparse_gradients_from_its_start(backend):
+    [p] = params = backend.params((128, 32))
+    ours, oracle = twins(
+        backend, ("Adagrad", {"initial_accumulator_value": 0.1}), params, state_dtype="int8"
+    )
+    step_both(ours, oracle, [random_gradient(p, 4)])
+    assert_agree(ours, oracle)

@@ -180,7 +180,8 @@ def _restore_state(
             any(map(coded.is_coded, saved.values())) or tracer.rule.refusal(group, True)
         )
         program = tracer.find(group, Setting(), param.shape, param.dtype, saved, None, is_sparse)
-        saved = {**saved, **coded.convert(name, param, program, saved)}
+        if is_stepped(saved):
+            saved = {**saved, **coded.convert(name, param, program, saved)}
         entries = {entry.name: entry for entry in program.entries}
     if is_stepped(saved) and (missing := {key for key in entries if saved.get(key) is None}):
         _check_missing(name, missing, saved, entries.keys(), tracer, param.shape)

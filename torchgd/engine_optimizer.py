@@ -108,6 +108,7 @@ class EngineOptimizer(torch.optim.Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._averages.check_outside("copying or pickling the optimizer")
         scales = getattr(self, compat.TAKES_LOSS_SCALE, False)
         ours = {"_stepper": self._stepper.settings(), compat.TAKES_LOSS_SCALE: scales}
         return super().__getstate__() | ours

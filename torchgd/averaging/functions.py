@@ -72,7 +72,9 @@ class MultiAverage:
             if pairing.is_for(averages):
                 break
         else:
-            self._pairings.appendleft(pairing := Pairing(averages, self._updates))
+            is_readable = count is not None and getattr(count, "is_cpu", True)
+            updates = max(self._updates, int(count) if is_readable else 0)
+            self._pairings.appendleft(pairing := Pairing(averages, updates))
         pairing.move(sources, share)
         self._updates += 1
 

@@ -90,6 +90,10 @@ def fits_storage(tensor: Tensor) -> bool:
     return int(end) <= tensor.untyped_storage().nbytes() or tensor.numel() == 0
 
 
+def sparse_fits_storage(tensor: Tensor) -> bool:
+    return all(map(fits_storage, compat.sparse_parts(tensor)))
+
+
 def fault_of(tensor: Tensor) -> str | None:
     """Why a plain tensor cannot be written, if it cannot."""
     if not fits_storage(tensor):

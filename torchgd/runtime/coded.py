@@ -23,6 +23,7 @@ from torchgd.runtime.state import allocate, check_entry, layout_of
 # What the blocks were cut from: the dimensions from the outermost in memory, and then the number
 # of shards along each. Strides would not do, since not every kind of checkpoint keeps them.
 BLOCK_LAYOUT = "block_layout"
+SPENT = -1  # the scales of an entry that has been widened
 PORTION = 1 << 20  # elements at a time, which bounds the temporaries
 
 
@@ -88,6 +89,7 @@ def convert(
     wanted = {entry.name: entry for entry in program.entries}
     if not program.in_blocks and not any(is_coded(state.get(key)) for key in wanted):
         return {}
+    _refuse_cast_codes(name, state)
     layout, changes = layout_of(param, program.has_axes), unmarked(state)
     state = {**state, **changes}
     order, shards = _order_of(layout), sharding.shard_counts(param)
@@ -99,6 +101,7 @@ def convert(
     for key in held:
         if is_moved or (key in wanted and key not in program.in_blocks):
             changes[key] = decoded(state, key)
+            changes[key + SCALES] = torch.full_like(state[key + SCALES], SPENT)
     for key in sorted(program.in_blocks):
         if (value := changes.get(key, state.get(key))) is not None and not is_coded(value):
             check_entry(name, param, wanted[key], value)
@@ -106,6 +109,18 @@ def convert(
     if is_moved or not held:
         changes[BLOCK_LAYOUT] = torch.tensor(order + shards, dtype=torch.int32, device=memory.CPU)
     return changes
+
+
+def _refuse_cast_codes(name: str, state: Mapping[str, Any]) -> None:
+    """Arithmetic with a float makes numbers of the codes. A true widening marks the scales."""
+    for key in _with_scales(state):
+        if not isinstance(entry := state[key], Tensor) or is_coded(entry):
+            continue
+        if sharding.local(entry).any() and (sharding.local(state[key + SCALES]) != SPENT).any():
+            raise ValueError(
+                f"state {key!r} of {name} held 8-bit codes and is now {entry.dtype}. To zero some "
+                f"of it, use masked_fill_; to assign real values, also delete {key + SCALES!r}"
+            )
 
 
 def _encoded(param: Tensor, key: str, values: Tensor, order: list[int]) -> dict[str, Tensor]:

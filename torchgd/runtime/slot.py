@@ -58,8 +58,9 @@ class Slot:
         grad_dtype = torch.promote_types(like.dtype, torch.float32) if is_sparse else like.dtype
         if is_sparse or (grad is None and not param.requires_grad):
             setting = setting._replace(averages=False)  # a sparse sweep would miss rows
+        may_be_sparse = is_sparse or (grad is None and not tracer.rule.refusal(self.group, True))
         self.program = program = tracer.find(
-            self.group, setting, self.whole_shape, param.dtype, state, grad_dtype, is_sparse
+            self.group, setting, self.whole_shape, param.dtype, state, grad_dtype, may_be_sparse
         )
         self._grad_dtype = grad_dtype
         self._check_shape()
@@ -157,16 +158,15 @@ class Slot:
     def still_fits(self, grad: Tensor, states: Mapping[Tensor, Any]) -> bool:
         """Whether the kind of gradient and any sparse state are as they were."""
         param = self.param
-        for entry in (self.program.entries[c - PARAM - 1] for c in self.moving if c != PARAM):
+        for column in self.moving:
+            entry = None if column == PARAM else self.program.entries[column - PARAM - 1]
+            held = states.get(param, {}).get(entry.name) if entry else param
             if not (
-                isinstance(held := states.get(param, {}).get(entry.name), Tensor) and held.is_sparse
+                isinstance(held, Tensor) and held.is_sparse and memory.sparse_fits_storage(held)
             ):
                 return False
-            if (held.shape, held.dtype, held.device) != (
-                param.shape,
-                dtype_of(param, entry),
-                param.device,
-            ):
+            wanted = param.shape, dtype_of(param, entry) if entry else param.dtype, param.device
+            if (held.shape, held.dtype, held.device) != wanted:
                 return False
         return (grad.dtype, grad.layout) == self.grad_kind
 
@@ -174,8 +174,7 @@ class Slot:
         self._check_layout()
         if not grad.is_sparse:
             grad = grad.to_sparse_coo()
-        indices, values = compat.sparse_parts(grad)
-        if not (memory.fits_storage(indices) and memory.fits_storage(values)):
+        if not memory.sparse_fits_storage(grad):
             raise RuntimeError(f"the gradient of {self.name} {memory.FREED}")
         return grad if grad.dtype == self._grad_dtype else grad.to(self._grad_dtype)
 
@@ -243,6 +242,9 @@ class Slot:
         for key, tensor in tensors.items():
             if memory.is_plain(tensor) and (fault := memory.fault_of(tensor)):
                 raise RuntimeError(f"{f'state {key!r} of {name}' if key else name} {fault}")
+        for key, tensor in {"": param, **state}.items():
+            if getattr(tensor, "is_sparse", False) and not memory.sparse_fits_storage(tensor):
+                raise RuntimeError(f"{f'state {key!r} of {name}' if key else name} {memory.FREED}")
         return list(tensors.values())
 
     def _check_kinds(self) -> None:

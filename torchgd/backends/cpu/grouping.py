@@ -105,7 +105,7 @@ class Grouper:
             held_indices, held = held_indices.contiguous(), len(held_values)
             job[HELD] = held_indices.data_ptr()
         job[HELD_COUNT], job[BITS] = held, (held + count).bit_length() + 1
-        if held + count >= self._room[0] or count * size >= self._room[1]:
+        if held + count >= self._room[0] or (count + 1) * size >= self._room[1]:
             self._make_room(2 * (held + count) + 1, 2 * (count + 1) * size + 1)
         self._group(self._address)
         if (found := job[FOUND]) == OUT_OF_RANGE:

@@ -46,7 +46,7 @@ def with_plain_values(state_dict: StateDict) -> StateDict:
         group.pop("norm_group", None)  # ZeRO copies its constructor's arguments into the groups
         if group.get("state_dtype") is not None:
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
-        group.update(_plain(group))
+        group.update(_plain(_without(group, {"params"})))
     for key, state in state_dict.get("state", {}).items():
         if isinstance(state, dict) and coded.BLOCK_LAYOUT in state:
             state_dict["state"][key] = coded.marked(state)

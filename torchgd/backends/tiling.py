@@ -6,7 +6,9 @@ result for each, at `segment * OUTPUTS + output`. A sweep along no axis has one 
 depends on shapes alone, so no result depends on the number of threads.
 """
 
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -35,7 +37,8 @@ class TileSizes(NamedTuple):
 class Tiling:
     """A row of fields for each parameter."""
 
-    def __init__(self, fields: np.ndarray) -> None:
+    def __init__(self, rows: Iterable[Sequence[int]]) -> None:
+        fields = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, FIELDS)
         self.fields, self.counts = fields, fields[:, TILES]
         self.ends = self.counts.cumsum()
         fields[:, FIRST_TILE] = self.ends - self.counts
@@ -44,19 +47,15 @@ class Tiling:
     @classmethod
     def of(cls, sweep: Sweep, slots: list["Slot"], sizes: TileSizes) -> "Tiling":
         if slots[0].sparse:  # a fixed number of tiles share out however many rows a step has
-            return cls(np.array([_fields(sizes.sparse, 1, 1, sizes, 1)] * len(slots)))
+            return cls([_fields(sizes.sparse, 1, 1, sizes, 1)] * len(slots))
         if sweep.axes == ELEMENT and not slots[0].program.has_axes:
-            return cls(np.array([_fields(slot.count, 1, 1, sizes) for slot in slots]))
-        return cls(
-            np.array([_fields_over(slot.layout, sweep.axes, sweep.along, sizes) for slot in slots])
-        )
+            return cls(_fields(slot.count, 1, 1, sizes) for slot in slots)
+        return cls(_fields_over(slot.layout, sweep.axes, sweep.along, sizes) for slot in slots)
 
     def folded(self, sizes: TileSizes) -> "Tiling":
         """The tiling that reduces this one's partial results, where it has several an output."""
         pairs = self.fields[:, [SEGMENTS, OUTPUTS]].tolist()
-        return Tiling(
-            np.array([_fields(n, outputs, outputs * (n > 1), sizes, n) for n, outputs in pairs])
-        )
+        return Tiling(_fields(n, outputs, outputs * (n > 1), sizes, n) for n, outputs in pairs)
 
 
 @lru_cache(4096)

@@ -11,8 +11,9 @@ def reduce(op: str, operand: Operand, axes: int) -> Value:
     value = _as_number(operand)
     if op == "sum" and _is_plain_number(value):
         return value * count(axes)
-    if not (axes := axes & value.axes):
-        return value
+    if not (axes := axes & value.axes):  # there is one term
+        first, *rest = (cast(factor, torch.float64) for factor in _factors(value))
+        return first * rest[0] if rest else value
     left = value.axes & ~axes
     domain = left if axes in (ROWS, COLUMNS) else TENSOR
     terms = _factors(value) if op == "sum" else (value,)

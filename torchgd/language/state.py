@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
+from torchgd.language import recording
 from torchgd.language.domains import AXIS_OF_DIM, ELEMENT, OPTIONS, STEP, TENSOR
 from torchgd.language.values import Operand, Value, apply, broadcast, cast, lift
 
@@ -177,9 +178,11 @@ class State:
 
 
 def axes_of(dim: int | None) -> int:
+    """The axes that a reduction along `dim` removes."""
     if dim not in AXIS_OF_DIM:
         raise TypeError(f"dim must be -1, -2 or None, not {dim!r}")
-    return AXIS_OF_DIM[dim]
+    is_unit = dim is not None and recording.current().shape.has_unit_matrices()
+    return 0 if is_unit else AXIS_OF_DIM[dim]
 
 
 def is_new(*names: str) -> Value:

@@ -51,7 +51,8 @@ class Engine:
                         f"{self.tracers.name}'s rule takes a total for a parameter that has a "
                         "gradient but does not require one, and for no other"
                     )
-            if memory.is_capturing():
+            # A capture never keeps the last step's batches.
+            if step.batching.batches is not plan.batches and memory.is_capturing():
                 capture.check(plan, step)
             try:
                 self._run(plan, step, states, inputs)

@@ -48,9 +48,9 @@ class SharedState:
 
     def read(self) -> dict[str, Any]:
         """The inputs that it gives the step."""
-        values = {
-            name: reads.numbers_of(group)[i] for name, (reads, group, i) in self._options.items()
-        }
+        readers = {id(reads): (reads, group) for reads, group, _ in self._options.values()}
+        numbers = {key: reads.numbers_of(group) for key, (reads, group) in readers.items()}
+        values = {name: numbers[id(reads)][i] for name, (reads, _, i) in self._options.items()}
         for name, (entry, program, group, _) in self._entries.items():
             if (value := self._homes[name].get(name)) is None:
                 value = start_of(entry, program, group)

@@ -125,7 +125,7 @@ def train_both(name: str, data: Mnist, args: argparse.Namespace) -> tuple[Run, R
     shrink = math.sqrt(min((args.batch_size or BATCH_SIZE) / BATCH_SIZE, 1))
     options = OPTIONS[name] | {"lr": args.lr or OPTIONS[name]["lr"] * shrink}
     if name == "Muon":  # torch's cannot train a whole model
-        return train(partial(muon_beside_adamw, **options), data, args, "torchgd Muon"), None
+        return train(partial(muon_beside_adamw, lr=options["lr"]), data, args, "torchgd Muon"), None
     ours = train(partial(getattr(torchgd, name), **options), data, args, f"torchgd {name}")
     built_in = TORCH_SPELLING.get(name) or getattr(torch.optim, name, None)
     if built_in is None:

@@ -18,6 +18,7 @@ from benchmarks import (
     precision,
     quality,
     runtime,
+    sparse,
     step,
     trainer,
     training,
@@ -318,3 +319,10 @@ def test_the_hand_written_loop_does_the_work_of_fit(batch_size, monkeypatch):
 def test_the_trainer_benchmark_times_every_case():
     rows = trainer.measure([(4, 3), (3,)], "cpu", rounds=1)
     assert {row["case"]: row["time"].samples for row in rows} == dict.fromkeys(trainer.CASES, 1)
+
+
+def test_the_sparse_benchmark_times_every_rule(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", ["sparse", "--quick", "--out", str(tmp_path)])
+    sparse.main()
+    rows, _ = json.loads((tmp_path / "sparse-cpu.json").read_text())["tables"].values()
+    assert [row["rule"] for row in rows] == list(sparse.RULES)
